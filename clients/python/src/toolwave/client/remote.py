@@ -1,0 +1,79 @@
+"""A link to a dispatcher over gRPC."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from toolwave.v1 import dispatcher_pb2 as pb
+from toolwave.v1.dispatcher_pb2_grpc import DispatcherStub
+from toolwave.wire.channel import Channel
+from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.outbox import Outbox
+from toolwave.wire.tls import Tls
+
+_LAST_READS_S = 10
+
+
+class RemoteLink:
+    def __init__(self, address: str, token: str | None, tls: Tls | bool | None) -> None:
+        self._channel = Channel(address, token, "dispatcher", tls)
+        self._stub = DispatcherStub(self._channel.grpc)
+        self._metadata = self._channel.metadata
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def open(self) -> None:
+        """gRPC connects on first use."""
+
+    def connect(
+        self,
+        receive: Callable[[pb.ConnectResponse], None],
+        ended: Callable[[ToolwaveError], None],
+    ) -> Outbox[pb.ConnectRequest]:
+        filled = asyncio.Event()
+        outbox = Outbox(pb.ConnectRequest, filled.set)
+        call: Any = self._stub.Connect(metadata=self._metadata)
+
+        async def write() -> None:
+            # The reader hears why the stream broke.
+            with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                # A write to a stream that was refused would replace its status with INTERNAL.
+                accepted = await call.initial_metadata()
+                while accepted and await filled.wait():
+                    filled.clear()
+                    for message in outbox.take():
+                        await call.write(message)
+
+        async def read() -> None:
+            why = ToolwaveError(Reason.UNAVAILABLE, "the dispatcher ended the stream")
+            try:
+                with self._channel.explained():
+                    while (message := await call.read()) is not grpc.aio.EOF:
+                        receive(message)
+            except ToolwaveError as error:
+                why = error
+            finally:
+                call.cancel()
+                ended(why)
+
+        self._tasks += [
+            asyncio.create_task(write(), name="toolwave stream writer"),
+            asyncio.create_task(read(), name="toolwave stream reader"),
+        ]
+        return outbox
+
+    async def plan_batch(self, request: pb.PlanBatchRequest) -> pb.PlanBatchResponse:
+        with self._channel.explained():
+            return await self._stub.PlanBatch(request, metadata=self._metadata)
+
+    async def read_output(self, request: pb.ReadOutputRequest) -> pb.ReadOutputResponse:
+        with self._channel.explained():
+            return await self._stub.ReadOutput(request, metadata=self._metadata)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._channel.grpc.close(_LAST_READS_S)

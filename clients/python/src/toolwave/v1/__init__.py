@@ -1,0 +1,1 @@
+"""Generated from protos/toolwave/v1 by `make protos`."""

@@ -1,0 +1,1 @@
+"""What clients and servers agree on beyond the protos: errors, limits and the token file."""
