@@ -1,0 +1,30 @@
+"""The `toolwave` command."""
+
+import logging
+import os
+import sys
+
+from toolwave.wire.errors import ToolwaveError
+
+
+def main() -> None:
+    # gRPC's fork handlers make each shell command slow to start, and nothing here forks to stay.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    logging.basicConfig(format="toolwave: %(message)s")
+    logging.getLogger("toolwave").setLevel(logging.INFO)
+
+    from toolwave.cli.app import app
+    from toolwave.cli.text import printable
+
+    # Typer prepares every flag of every command, which is a good part of the start-up time.
+    named = [
+        c for c in app.registered_commands if c.callback and [c.callback.__name__] == sys.argv[1:2]
+    ]
+    if named:
+        app.registered_commands, app.registered_groups = named, []
+    try:
+        app(prog_name="toolwave")
+    except ToolwaveError as error:
+        print(f"error: {printable(error.message)}", file=sys.stderr)
+        sys.exit(2)

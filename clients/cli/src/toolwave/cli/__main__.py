@@ -1,0 +1,3 @@
+from toolwave.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""`toolwave mcp`: the dispatcher as an MCP server."""

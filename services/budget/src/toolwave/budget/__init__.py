@@ -1,0 +1,1 @@
+"""The budget service: measures a backend's prefill, predicts it, and warns before it gets slow."""

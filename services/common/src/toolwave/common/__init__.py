@@ -1,0 +1,1 @@
+"""What the services share: settings, serving, JSON and model formats."""

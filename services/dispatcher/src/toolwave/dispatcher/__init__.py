@@ -1,0 +1,1 @@
+"""The dispatcher service: runs batches of tool calls on the Rust scheduler."""

@@ -1,0 +1,1 @@
+"""The tools that the dispatcher brings itself, confined to a workspace."""

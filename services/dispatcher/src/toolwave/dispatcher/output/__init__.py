@@ -1,0 +1,1 @@
+"""What tools print: collecting it, fitting it to an allowance, and keeping the rest."""

@@ -1,0 +1,1 @@
+"""Wires the services into one process: a caller's own, or a server's."""
