@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m bench [NAME...]` prints each one's table as Markdown."""
