@@ -1,6 +1,8 @@
+import errno
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jsonschema_rs
 import pytest
@@ -187,8 +189,8 @@ async def test_spawn_failure(
 async def test_output_that_cannot_be_stored_stops_the_command(
     batch: Batch, workspace: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    await batch.run("true")
-    monkeypatch.setattr(tempfile, "tempdir", str(workspace / "absent"))
+    full = mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    monkeypatch.setattr(tempfile.SpooledTemporaryFile, "rollover", full)
     with pytest.raises(ToolFailure, match="could not be stored"):
         await batch.run("seq 200000; sleep 60")
     assert not processes_in(workspace)

@@ -1,6 +1,7 @@
 //! Confines a process with Landlock, and takes away the capabilities that get round it.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use landlock::{
@@ -29,7 +30,9 @@ const KEPT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SETUID);
 
 /// Confines the calling process, which must have one thread, and all that it starts.
-pub fn confine(rights: &Rights) -> io::Result<()> {
+///
+/// `inputs` stay readable by name, as `/dev/stdin` or `/dev/fd/N`, though they are in no folder.
+pub fn confine(rights: &Rights, inputs: [BorrowedFd; 2]) -> io::Result<()> {
     let all = AccessFs::from_all(NEWEST_ABI);
     let mut ruleset = Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)
@@ -46,6 +49,11 @@ pub fn confine(rights: &Rights) -> io::Result<()> {
     }
     for path in &rights.read {
         ruleset = allow(ruleset, path, AccessFs::from_read(NEWEST_ABI))?;
+    }
+    for input in inputs {
+        ruleset = ruleset
+            .add_rule(PathBeneath::new(input, AccessFs::ReadFile))
+            .map_err(io::Error::other)?;
     }
     let status = ruleset.restrict_self().map_err(io::Error::other)?;
     if status.ruleset == RulesetStatus::NotEnforced || !status.no_new_privs {

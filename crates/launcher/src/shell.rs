@@ -3,13 +3,14 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::Pid;
+use rustix::stdio::stdin;
 
 use crate::confine::confine;
 use crate::control::Report;
@@ -25,10 +26,11 @@ pub fn start(options: &Options) -> io::Result<Pid> {
         .arg(command_text(&options.script)?)
         .process_group(0);
     if let Some(rights) = options.rights.clone() {
-        let control = options.control.try_clone()?;
+        let (control, script) = (options.control.try_clone()?, options.script.try_clone()?);
         // Only an error number gets from the child to `spawn`, so the child reports the cause.
         let confine_child = move || {
-            confine(&rights).inspect_err(|cause| control.report(Report::Unconfinable(cause)))
+            confine(&rights, [stdin(), script.as_fd()])
+                .inspect_err(|cause| control.report(Report::Unconfinable(cause)))
         };
         // SAFETY: the launcher has one thread, so its child may allocate.
         unsafe { bash.pre_exec(confine_child) };

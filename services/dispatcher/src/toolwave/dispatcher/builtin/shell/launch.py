@@ -1,8 +1,8 @@
 """One running launcher, and the dispatcher's half of the protocol in its `control.rs`.
 
 This watches plain descriptors instead of using the event loop's subprocesses. Those wait for
-the output pipe to close, take a thread each in Python 3.11, and fork under uvloop, which is unsafe
-beside gRPC. `subprocess.Popen` uses vfork.
+the output pipe to close, and fork under uvloop, which is unsafe beside gRPC.
+`subprocess.Popen` uses vfork.
 """
 
 import asyncio
@@ -183,11 +183,7 @@ class Launch:
 
 def _unnamed_file(content: bytes, owner: ExitStack) -> IO[bytes]:
     """Unlike a pipe, a file needs no feeding, however long it is and whether or not it is read."""
-    file = owner.enter_context(
-        open(os.memfd_create("toolwave"), "w+b")  # noqa: SIM115
-        if hasattr(os, "memfd_create")
-        else tempfile.TemporaryFile()  # noqa: SIM115
-    )
+    file = owner.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     file.write(content)
     file.seek(0)
     return file
