@@ -58,18 +58,18 @@ bench: components .components/litellm ## Run the benchmarks, and write their tab
 	$(UV) pip install --quiet --python $(BIN)/python --require-hashes -r bench/requirements.lock
 	$(BIN)/python -m bench
 
-# LiteLLM pins versions that clash with ours, so it gets an environment of its own.
+# LiteLLM pins versions that clash with ours, and some that have no build for Python 3.15.
 .components/litellm: bench/litellm.lock | $(UV)
-	$(UV) venv --quiet --clear --python $(BIN)/python $@
+	$(UV) venv --quiet --clear --python 3.14 $@
 	$(UV) pip install --quiet --python $@/bin/python -r bench/litellm.lock
 
-lock: $(UV) ## Pin the Python dependencies again, after a change to pyproject.toml
-	$(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
+lock: $(UV) ## Pin the Python dependencies at their latest releases
+	$(UV) pip compile --quiet --upgrade --universal --generate-hashes --no-header \
 		pyproject.toml --group dev -o requirements.lock
-	$(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
+	$(UV) pip compile --quiet --upgrade --universal --generate-hashes --no-header \
 		--group bench -c requirements.lock -o bench/requirements.lock
-	echo 'litellm[proxy]' | $(UV) pip compile --quiet --python-version 3.11 --no-header --no-annotate \
-		- -o bench/litellm.lock
+	echo 'litellm[proxy]' | $(UV) pip compile --quiet --upgrade --python-version 3.14 \
+		--no-header --no-annotate - -o bench/litellm.lock
 
 $(UV):
 	$(PYTHON) -m venv .venv

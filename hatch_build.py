@@ -11,7 +11,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-RIPGREP_VERSION = "15.1.0"
+RIPGREP_VERSION = "15.2.0"
 PROGRAMS = "toolwave/dispatcher/builtin/bin"
 
 

@@ -178,7 +178,10 @@ async def measure() -> None:
                         gc.collect()
                     samples[index].append(await turns[index]())
             alone, *others = (times[1:] for times in samples)
-            ratios = [statistics.median(map(float.__truediv__, times, alone)) for times in others]
+            ratios = [
+                statistics.median(map(float.__truediv__, times, alone, strict=True))
+                for times in others
+            ]
             added = [f"{ratio - 1:+.1%}" for ratio in ratios] + [""] * (3 - len(ratios))
             row([name, f"{count:,}", ms(statistics.median(alone) * 1000), *added])
 

@@ -71,7 +71,7 @@ async def memory(http: aiohttp.ClientSession, url: str, pid: int) -> None:
 
 
 @contextlib.contextmanager
-def started(*command: str | Path, **env: str) -> Iterator["subprocess.Popen[bytes]"]:
+def started(*command: str | Path, **env: str) -> Iterator[subprocess.Popen[bytes]]:
     quiet = subprocess.PIPE if not env else subprocess.DEVNULL
     with subprocess.Popen(command, stdout=quiet, stderr=quiet, env=os.environ | env) as process:
         try:

@@ -1,11 +1,11 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t toolwave:0.1.0 .
 # With wheels from deploy/build-wheels.sh, add --build-context wheels=DIR, and nothing is compiled.
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.15-slim-bookworm
 
-FROM rust:1.95-slim-bookworm AS rust
+FROM rust:1.100-slim-bookworm AS rust
 
 # The wheels suit this Python and this glibc, so BASE must have the same.
-FROM python:3.11-bookworm AS build
+FROM python:3.15-bookworm AS build
 ENV RUSTUP_HOME=/usr/local/rustup CARGO_HOME=/usr/local/cargo PATH=/usr/local/cargo/bin:$PATH
 COPY --from=rust /usr/local/rustup /usr/local/rustup
 COPY --from=rust /usr/local/cargo /usr/local/cargo

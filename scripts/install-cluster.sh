@@ -77,7 +77,7 @@ from_conda lint kubernetes-helm=4 docker-compose
 {
   from_conda kubernetes kubernetes-{server,node,client}=1.34 etcd coredns
   from_conda valkey valkey-server=9.1
-  from_conda python python=3.11 pip
+  from_conda python python=3.15 pip
   mapfile -t sources < <(git ls-files --cached --others --exclude-standard \
     clients/{cli,python}/src crates services Cargo.* hatch_build.py pyproject.toml \
     requirements.lock deploy/build-wheels.sh | sort | xargs -d '\n' ls -d 2> /dev/null)

@@ -71,7 +71,7 @@ def test_a_file_as_windows_saves_it(folder, tmp_path, encoding):
     [
         ("", "is empty"),
         ("steps: []", "must be JSON"),
-        ('{"steps": [{"tool": "bash"},]}', "line 1, column 29"),
+        ('{"steps": [{"tool": "bash"},]}', "line 1, column 28"),
         ('{"steps": [{"tool": "ba', "cut off"),
         ('{"calls": []}', "no known format"),
         ('{"steps": []}', "no steps"),

@@ -66,7 +66,7 @@ class Reply:
 
     release = close
 
-    async def __aenter__(self) -> "Reply":
+    async def __aenter__(self) -> Reply:
         return self
 
     async def __aexit__(self, *_: object) -> None:

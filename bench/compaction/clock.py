@@ -4,10 +4,8 @@ import asyncio
 import selectors
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
-
-T = TypeVar("T")
 
 
 class _Skipper(selectors.SelectSelector):
@@ -20,7 +18,7 @@ class _Skipper(selectors.SelectSelector):
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    def run_in_executor(
+    def run_in_executor[T](
         self, _: object, work: Callable[..., T], *args: object
     ) -> asyncio.Future[T]:
         """At once, or the clock would run on while a thread worked."""
@@ -29,7 +27,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return done
 
 
-def run_virtually(work: Coroutine[Any, Any, T]) -> T:
+def run_virtually[T](work: Coroutine[Any, Any, T]) -> T:
     skipper, epoch_s = _Skipper(), round(time.time())
     with (
         mock.patch.multiple(

@@ -1,8 +1,8 @@
 """A scripted backend with one slot and a prefix cache, which speaks the three APIs."""
 
 import asyncio
+import bisect
 import json
-import os
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -138,7 +138,7 @@ class Backend:
             if answer is None:
                 answer = self._answer(request, seen)
             return await _stream(request, answer) if isinstance(answer, list) else answer
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             seen.hung_up = True
             raise
 
@@ -153,8 +153,10 @@ class Backend:
         if seen.tokens > self.context_tokens:
             error = {"type": "exceed_context_size_error", "message": "exceeds the context size"}
             return web.json_response({"error": error}, status=400)
-        shared = os.path.commonprefix([prompt, self.cache])  # noqa: RUF071
-        seen.cached, self.cache = len(shared) // 4, prompt
+        shared = bisect.bisect(
+            range(1, len(prompt) + 1), False, key=lambda n: not self.cache.startswith(prompt[:n])
+        )
+        seen.cached, self.cache = shared // 4, prompt
         took_ms = self.prefill_ms(seen.cached, seen.tokens - seen.cached)
         whole, stream = REPLIES[request.path.rpartition("/")[2]](self.say(seen), seen, took_ms)
         return [stream] if document.get("stream") else web.json_response(whole)

@@ -79,7 +79,7 @@ async def test_a_plan_takes_the_callers_tools(invoke):
         ({}, "INVALID_ARGUMENT", "EMPTY_BATCH"),
         ({"turn_json": "{"}, "INVALID_ARGUMENT", "INVALID_JSON"),
         ({"turn_json": "{}"}, "INVALID_ARGUMENT", "UNKNOWN_FORMAT"),
-        ({"turn_json": "[" * 5000}, "INVALID_ARGUMENT", "TOO_DEEP"),
+        ({"turn_json": "[" * 5000 + "]" * 5000}, "INVALID_ARGUMENT", "TOO_DEEP"),
         (
             {"run_tools_json": json.dumps(steps(*[read("a")] * 33))},
             "RESOURCE_EXHAUSTED",

@@ -29,7 +29,7 @@ class Batch:
         self.tool = Bash(workspace, **settings)
         self.scope = BatchScope()
 
-    async def __aenter__(self) -> "Batch":
+    async def __aenter__(self) -> Batch:
         return self
 
     async def __aexit__(self, *_: object) -> None:

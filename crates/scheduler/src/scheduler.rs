@@ -121,10 +121,10 @@ impl Scheduler {
             let parent = entry.batch.config.parent;
             self.batches.remove(&id);
             self.world.commands.push(Command::Done(id));
-            if let Some(CallId { batch, index }) = parent {
-                if let Some(entry) = self.batches.get_mut(&batch) {
-                    entry.batch.close_nested(&mut self.world, index);
-                }
+            if let Some(CallId { batch, index }) = parent
+                && let Some(entry) = self.batches.get_mut(&batch)
+            {
+                entry.batch.close_nested(&mut self.world, index);
             }
         }
     }

@@ -5,6 +5,8 @@ import os
 import sys
 
 from toolwave.wire.errors import ToolwaveError
+lazy from toolwave.cli.app import app as command
+lazy from toolwave.cli.text import printable
 
 
 def main() -> None:
@@ -14,17 +16,16 @@ def main() -> None:
     logging.basicConfig(format="toolwave: %(message)s")
     logging.getLogger("toolwave").setLevel(logging.INFO)
 
-    from toolwave.cli.app import app
-    from toolwave.cli.text import printable
-
     # Typer prepares every flag of every command, which is a good part of the start-up time.
     named = [
-        c for c in app.registered_commands if c.callback and [c.callback.__name__] == sys.argv[1:2]
+        c
+        for c in command.registered_commands
+        if c.callback and [c.callback.__name__] == sys.argv[1:2]
     ]
     if named:
-        app.registered_commands, app.registered_groups = named, []
+        command.registered_commands, command.registered_groups = named, []
     try:
-        app(prog_name="toolwave")
+        command(prog_name="toolwave")
     except ToolwaveError as error:
         print(f"error: {printable(error.message)}", file=sys.stderr)
         sys.exit(2)

@@ -8,9 +8,11 @@ import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
+lazy from importlib.metadata import version
 
 import msgspec
 import typer
+lazy import uvloop
 
 from toolwave.cli import budget, text
 from toolwave.cli.batch_file import read_batch_file
@@ -20,6 +22,10 @@ from toolwave.client import BatchResult, CancelToken, Dispatcher, PlannedCall
 from toolwave.client.requests import OnFailure
 from toolwave.common.settings import Settings
 from toolwave.common.settings_sources import TYPES, load_settings
+lazy from toolwave.budget.proxy.server import serve_proxy
+lazy from toolwave.cli.mcp.server import serve_mcp
+lazy from toolwave.cli.timeline import live_timeline
+lazy from toolwave.local.server import serve as serve_grpc
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -41,8 +47,6 @@ Policy = Annotated[
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print(f"toolwave {version('toolwave')}")
         raise typer.Exit
 
@@ -100,8 +104,6 @@ def run(
                 asyncio.get_running_loop().add_signal_handler(number, cancel.cancel)
             note = None
             if sys.stderr.isatty():
-                from toolwave.cli.timeline import live_timeline
-
                 note = display.enter_context(live_timeline())
             return await dispatcher.run_batch(
                 **batch,
@@ -164,11 +166,7 @@ def serve(
 
     Each flag is also a variable (--max-steps is TOOLWAVE_MAX_STEPS) and a key of toolwave.toml.
     """  # noqa: E501
-    import uvloop
-
-    from toolwave.local.server import serve
-
-    uvloop.run(serve(load_settings(settings, config), service, until_stdin_closes))
+    uvloop.run(serve_grpc(load_settings(settings, config), service, until_stdin_closes))
 
 
 @app.command()
@@ -182,10 +180,6 @@ def mcp(config: Config = None, **settings: Any) -> None:
 
     Steps can read, grep and glob in the folder that the host starts it in, unless that is your home or above, and use the read-only tools of --mcp-config. A batch goes round the host's own permission prompts, so anything more needs --allow.
     """  # noqa: E501
-    import uvloop
-
-    from toolwave.cli.mcp.server import serve_mcp
-
     here = None if Path.home().is_relative_to(Path.cwd()) else "."
     loaded = load_settings(settings, config, {"workspace": here})
     if "write" not in loaded.allow:
@@ -203,10 +197,6 @@ def proxy(config: Config = None, **settings: Any) -> None:
 
     Then give your agent http://127.0.0.1:7472 in place of the backend's address, and see `toolwave budget report`. With no check set, it warns when reading the context with no cache would take two minutes.
     """  # noqa: E501
-    import uvloop
-
-    from toolwave.budget.proxy.server import serve_proxy
-
     uvloop.run(serve_proxy(load_settings(settings, config, {"listen": "127.0.0.1:7472"})))
 
 

@@ -16,6 +16,10 @@ from toolwave.client import Budget
 from toolwave.common.settings_sources import load_settings
 from toolwave.v1 import budget_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
+lazy from toolwave.budget.predictor import fit
+lazy from toolwave.budget.samples_csv import read_samples
+lazy from toolwave.cli.calibration import run_calibration
+lazy from toolwave.cli.plot import draw
 
 app = typer.Typer(no_args_is_help=True, help="See how long a backend takes to read a context.")
 
@@ -39,8 +43,6 @@ def report(
 
     found = asyncio.run(work())
     if plot:
-        from toolwave.cli.plot import draw
-
         draw(found, plot)
     print_lines([budget_text.as_json(found)] if as_json else budget_text.report_lines(found))
 
@@ -62,8 +64,6 @@ def calibrate(
 
     It uses OpenAI's Chat API, with the key in TOOLWAVE_UPSTREAM_KEY if there is one. The probes push other prompts out of the backend's cache.
     """  # noqa: E501
-    from toolwave.cli.calibration import run_calibration
-
     loaded = load_settings(settings | {"budget_address": server}, config)
     key = os.environ.get("TOOLWAVE_UPSTREAM_KEY", "").strip()
     found = asyncio.run(run_calibration(loaded, key, model, max_tokens, max_seconds))
@@ -80,9 +80,6 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Predict the time to read a context with no cache, from timings of your own."""
-    from toolwave.budget.predictor import fit
-    from toolwave.budget.samples_csv import read_samples
-
     if (curve := fit(read_samples(samples))) is None:
         raise ToolwaveError(Reason.INVALID_REQUEST, f"{samples} has no samples; add some rows")
     names = ("cold_prefill_ms", "low_ms", "high_ms")

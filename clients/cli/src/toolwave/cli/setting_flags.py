@@ -3,15 +3,13 @@
 import inspect
 import typing
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 import typer
 
 from toolwave.common.settings import Settings
 from toolwave.common.settings_sources import TYPES, plain_type
-
-Command = TypeVar("Command", bound=Callable[..., None])
 
 PANELS = {
     "upstream": "Backend",
@@ -51,7 +49,7 @@ _METAVARS = {
 }
 
 
-def with_settings(
+def with_settings[Command: Callable[..., None]](
     shown: Collection[str], hidden: Collection[str] = ()
 ) -> Callable[[Command], Command]:
     """Replace a command's `**settings` with the flags of these panels."""

@@ -83,7 +83,7 @@ class Gate:
         if fields and isinstance(arguments, str):
             try:
                 arguments = msgspec.json.decode(arguments)
-            except (ValueError, RecursionError):  # The framework judges it; its effect is widest.
+            except ValueError, RecursionError:  # The framework judges it; its effect is widest.
                 arguments = None
         if fields and isinstance(arguments, dict):
             named = {field: arguments.get(field) for field in fields}
@@ -106,7 +106,7 @@ class Gate:
         return self._releasers[loop][0]
 
 
-async def _life(releaser: Releaser) -> AsyncGenerator[Releaser, None]:
+async def _life(releaser: Releaser) -> AsyncGenerator[Releaser]:
     """asyncio closes a generator when its loop ends or it is dropped, so users close nothing."""
     async with releaser:
         yield releaser

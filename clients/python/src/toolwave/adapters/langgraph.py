@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables.config import var_child_runnable_config
@@ -23,13 +23,13 @@ from langgraph.types import Command
 from toolwave.adapters.gate import Effects, Gate, Options
 from toolwave.adapters.turn import Call, Outcome, Refusal, Turn
 
-Target = TypeVar("Target", bound=ToolNode | Pregel[Any, Any, Any, Any])
-
 _MAX_INTERRUPTED = 1000
 _COUNTERS = ("call_counter", "interrupt_counter", "subgraph_counter")
 
 
-def ordered(target: Target, effects: Effects, **options: Unpack[Options]) -> Target:
+def ordered[Target: ToolNode | Pregel[Any, Any, Any, Any]](
+    target: Target, effects: Effects, **options: Unpack[Options]
+) -> Target:
     """Order the calls of a `ToolNode`, or of each one in a compiled graph. Returns `target`."""
     parts = (
         [node.bound for node in target.nodes.values()] if isinstance(target, Pregel) else [target]

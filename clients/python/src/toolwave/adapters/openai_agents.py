@@ -11,7 +11,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from agents import (
     Agent,
@@ -32,12 +32,12 @@ from agents.tool_context import ToolContext
 from toolwave.adapters.gate import Effects, Gate, Options
 from toolwave.adapters.turn import Call, Outcome, Turn
 
-Target = TypeVar("Target", bound=Agent[Any])
-
 _GUARDRAIL = "toolwave"
 
 
-def ordered(agent: Target, effects: Effects, **options: Unpack[Options]) -> Target:
+def ordered[Target: Agent[Any]](
+    agent: Target, effects: Effects, **options: Unpack[Options]
+) -> Target:
     """Order the calls of `agent`'s present function tools, and of its MCP servers. Returns it."""
     order = _Order(Gate(effects, **options), agent.hooks)
 
@@ -55,7 +55,7 @@ class _Step:
     turn: Turn
     unseen: dict[str | None, Call]
     """In the model's order."""
-    attempts: dict[str, "_Attempt"] = dataclasses.field(default_factory=dict)
+    attempts: dict[str, _Attempt] = dataclasses.field(default_factory=dict)
     resumed: bool = False
 
 

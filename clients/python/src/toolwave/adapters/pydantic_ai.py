@@ -62,7 +62,7 @@ class Ordered(AbstractCapability[Any]):
             return await handler(args)
         except SkipToolValidation:
             raise
-        except (ValidationError, ModelRetry, ToolFailed):
+        except ValidationError, ModelRetry, ToolFailed:
             outcome = "failed"
             raise
         except Exception:  # Anything but a deferral ends the run.
@@ -98,7 +98,7 @@ class Ordered(AbstractCapability[Any]):
         except SkipToolExecution:
             outcome = "ok"
             raise
-        except (ApprovalRequired, CallDeferred):
+        except ApprovalRequired, CallDeferred:
             outcome = "paused"
             raise
         finally:

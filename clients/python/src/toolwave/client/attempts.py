@@ -21,6 +21,7 @@ from toolwave.client.streams import Streams
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
 from toolwave.wire.limits import MAX_PAYLOAD_BYTES
+lazy from toolwave.local.link import fallback_for
 
 log = logging.getLogger("toolwave")
 
@@ -111,8 +112,6 @@ class Attempts:
         if not self._losses:
             raise why
         if has_local():
-            from toolwave.local.link import fallback_for
-
             self._fill_in_stream()
             batch.fallback = fallback_for(
                 batch.start, self._streams.host.tools, self._streams.offered

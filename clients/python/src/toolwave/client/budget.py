@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Awaitable, Coroutine
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from toolwave.client import sdk_tap
 from toolwave.client.link import refuse_remote_settings, require_local
@@ -16,11 +16,10 @@ from toolwave.wire.budget_link import BudgetLink, RemoteBudget
 from toolwave.wire.errors import Reason, ToolwaveError
 from toolwave.wire.standing import trip_line
 from toolwave.wire.tls import Tls
+lazy from toolwave.local.budget import load_budget
 
 log = logging.getLogger("toolwave")
 
-Sdk = TypeVar("Sdk")
-T = TypeVar("T")
 
 _DOWN = (Reason.UNAVAILABLE, Reason.STORE_UNAVAILABLE, Reason.UNAUTHENTICATED)
 _REST_S = 5.0
@@ -57,8 +56,6 @@ class Budget:
             self._link = RemoteBudget(self._address, self._token, self._tls)
         else:
             require_local()
-            from toolwave.local.budget import load_budget
-
             self._link = load_budget(self._settings, self._config)
         return self
 
@@ -68,7 +65,7 @@ class Budget:
         if link:
             await link.close()
 
-    def wrap(self, client: Sdk, *, session: str = "", route: str = "") -> Sdk:
+    def wrap[Sdk](self, client: Sdk, *, session: str = "", route: str = "") -> Sdk:
         """Return a copy of an `AsyncOpenAI` or `AsyncAnthropic` whose model calls are measured.
 
         The copy shares the original's connections. No fault in measuring fails a call.
@@ -124,7 +121,7 @@ class Budget:
         resting = self._failed_s is not None and time.monotonic() - self._failed_s < _REST_S
         return self._link is not None and not resting
 
-    async def _try(self, work: Awaitable[T]) -> T | None:
+    async def _try[T](self, work: Awaitable[T]) -> T | None:
         try:
             result = await work
         except Exception as error:
@@ -157,7 +154,7 @@ class BlockingBudget(LoopThread[Budget]):
     ) -> None:
         super().__init__(Budget(address, token=token, tls=tls, config=config, **settings))
 
-    def wrap(self, client: Sdk, *, session: str = "", route: str = "") -> Sdk:
+    def wrap[Sdk](self, client: Sdk, *, session: str = "", route: str = "") -> Sdk:
         tap = sdk_tap.Tap(session, route, self._inner._before, self._inner._after)
         return sdk_tap.wrap_sync(client, tap, self._wait_if_open)
 

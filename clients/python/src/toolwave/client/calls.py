@@ -4,13 +4,11 @@ import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 @dataclass(slots=True)
-class Context(Generic[T]):
+class Context[T]:
     """Given to a tool that has a parameter of this type. The model and the server never see it."""
 
     value: T

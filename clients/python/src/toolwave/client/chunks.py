@@ -8,7 +8,7 @@ from typing import Any
 from toolwave.client.requests import as_json
 from toolwave.v1 import dispatcher_pb2 as pb
 
-_END = object()
+_END = sentinel("_END")
 _REPEATS = {"text", "input_json", "thinking", "signature", "citation"}
 _CHAT_REPEATS = ("content.", "refusal.", "tool_calls.", "logprobs.")
 """The SDKs' helpers add these events. They repeat the provider's, each with all the text so far."""

@@ -18,6 +18,8 @@ from toolwave.client.tools import Hosted, Tool
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
 from toolwave.wire.tls import Tls
+lazy from toolwave.client.remote import RemoteLink
+lazy from toolwave.local.link import LocalLink
 
 log = logging.getLogger("toolwave")
 
@@ -182,14 +184,9 @@ class Dispatcher:
             self.on_tools_changed()
 
     def _link(self) -> Link:
-        # Each is slow to import, and a program needs only one.
         if self._address is None:
             require_local()
-            from toolwave.local.link import LocalLink
-
             return LocalLink(self._settings, self._config)
-        from toolwave.client.remote import RemoteLink
-
         return RemoteLink(self._address, self._token, self._tls)
 
 

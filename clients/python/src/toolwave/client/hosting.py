@@ -8,7 +8,7 @@ import json
 import logging
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 from toolwave.client import replies
@@ -18,9 +18,7 @@ from toolwave.client.replies import Reply
 from toolwave.client.tools import Hosted
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import LOST_TEXT
-
-if TYPE_CHECKING:
-    from toolwave.client.stream import Stream
+lazy from toolwave.client.stream import Stream
 
 log = logging.getLogger("toolwave")
 
@@ -40,7 +38,7 @@ class Host:
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "toolwave-tool")
         self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def invoke(self, stream: "Stream", batch: OpenBatch, call: pb.Invocation) -> None:
+    def invoke(self, stream: Stream, batch: OpenBatch, call: pb.Invocation) -> None:
         key, place = call.call_key, None
         if call.HasField("index"):
             place = call.index, call.step if call.HasField("step") else None
@@ -54,7 +52,7 @@ class Host:
             running.context = Context(batch.value, call.id, batch.start.batch.session)
         return self._spawn(running, self._run(running, tool, call.arguments_json))
 
-    def ask(self, stream: "Stream", batch: OpenBatch, call: pb.Invocation) -> None:
+    def ask(self, stream: Stream, batch: OpenBatch, call: pb.Invocation) -> None:
         running = stream.calls[call.call_key] = Running(batch, stream, call.call_key, None)
         question = ToolCall(call.id, call.tool, json.loads(call.arguments_json), call.read_only)
         running.dropped = asyncio.Event()
@@ -174,7 +172,7 @@ class Host:
         return self._loop.run_in_executor(self._threads, contextvars.copy_context().run, guarded)
 
 
-def _attach(stream: "Stream", key: int, known: Reply | Running | None) -> None:
+def _attach(stream: Stream, key: int, known: Reply | Running | None) -> None:
     if isinstance(known, Running):
         known.stream, known.key, stream.calls[key] = stream, key, known
     else:

@@ -5,13 +5,10 @@ import concurrent.futures
 import threading
 from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Self, TypeVar
-
-T = TypeVar("T")
-Inner = TypeVar("Inner", bound=AbstractAsyncContextManager[Any])
+from typing import Any, Self
 
 
-class LoopThread(Generic[Inner]):
+class LoopThread[Inner: AbstractAsyncContextManager[Any]]:
     def __init__(self, inner: Inner) -> None:
         self._inner = inner
         self._thread: threading.Thread | None = None
@@ -42,7 +39,7 @@ class LoopThread(Generic[Inner]):
             self._loop.call_soon_threadsafe(self._closing.set)
             thread.join()
 
-    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+    def _wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         if self._thread in (None, threading.current_thread()):
             work.close()
             raise RuntimeError(

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -11,9 +11,7 @@ from toolwave.client.calls import Approve, Context
 from toolwave.client.replies import Reply
 from toolwave.client.results import Progress
 from toolwave.v1 import dispatcher_pb2 as pb
-
-if TYPE_CHECKING:
-    from toolwave.client.stream import Stream
+lazy from toolwave.client.stream import Stream
 
 Place = tuple[int, int | None]
 """A call's `index` and `step`."""
@@ -29,11 +27,11 @@ class OpenBatch(msgspec.Struct, eq=False):
     on_progress: Callable[[Progress], object] | None
     room_bytes: int
     """How much more of its tools' results is kept."""
-    known: "dict[Place, Reply | Running | None]" = {}
+    known: dict[Place, Reply | Running | None] = {}
     """None stands for a result that was too large to keep."""
     reports: dict[int, pb.Progress] = {}
     fallback: pb.Fallback | None = None
-    stream: "Stream | None" = None
+    stream: Stream | None = None
     answer: asyncio.Future[pb.RunBatchResponse] | None = None
     """That of the attempt on `stream`."""
 
@@ -42,7 +40,7 @@ class Running(msgspec.Struct, eq=False):
     """A call or an approval that this process owes an answer for."""
 
     batch: OpenBatch
-    stream: "Stream | None"
+    stream: Stream | None
     """None while its batch is between two streams."""
     key: int
     place: Place | None

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 import msgspec
+lazy import pydantic_core
 
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.image import Image
@@ -49,8 +50,6 @@ def returned(value: object) -> Reply:
         text = "\n".join(returned(part).text for part in parts if not isinstance(part, Image))
         images = [Image(str(media_type), bytes(data)) for media_type, data in images]
         return _sized(Reply(text or "(see the image)", images=images))
-    import pydantic_core
-
     try:
         data = pydantic_core.to_json(value, fallback=str, inf_nan_mode="strings")
     except ValueError:  # The tool has done its work, so this must not make it a failure.

@@ -127,6 +127,6 @@ def _set_option(options: pb.BatchOptions, name: str, value: Any) -> None:
             raise ValueError
         else:
             setattr(options, name, value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         problem = f"{name} cannot be {value!r}; it must be {expected}"
         raise ToolwaveError(Reason.INVALID_REQUEST, problem) from None

@@ -34,7 +34,7 @@ class CallResult:
     duration_ms: int
 
     @classmethod
-    def of(cls, result: pb.CallResult) -> "CallResult":
+    def of(cls, result: pb.CallResult) -> CallResult:
         return cls(
             result.id,
             result.tool,
@@ -63,7 +63,7 @@ class BatchResult:
     total_ms: int
 
     @classmethod
-    def of(cls, response: pb.RunBatchResponse) -> "BatchResult":
+    def of(cls, response: pb.RunBatchResponse) -> BatchResult:
         calls = [CallResult.of(result) for result in response.results]
         return cls(response.ok, msgspec.json.decode(response.answer_json), calls, response.total_ms)
 
@@ -82,7 +82,7 @@ class Progress:
         return self.status not in ("queued", "running")
 
     @classmethod
-    def of(cls, report: pb.Progress) -> "Progress":
+    def of(cls, report: pb.Progress) -> Progress:
         open_status: Literal["queued", "running"] = "running" if report.started else "queued"
         status = status_name(report.status) if report.status else open_status
         return cls(report.index, report.tool, report.title, status, report.at_ms, report.text)
@@ -100,7 +100,7 @@ class PlannedCall:
     writes: list[str]
 
     @classmethod
-    def of(cls, call: pb.PlannedCall) -> "PlannedCall":
+    def of(cls, call: pb.PlannedCall) -> PlannedCall:
         return cls(
             call.id,
             call.tool,

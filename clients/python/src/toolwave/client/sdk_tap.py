@@ -10,14 +10,13 @@ import copy
 import inspect
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from toolwave.client.trace_context import current_traceparent
 from toolwave.v1 import budget_pb2 as pb
 from toolwave.wire.limits import MAX_PAYLOAD_BYTES
 from toolwave.wire.model_http import REFUSED_AS_MALFORMED, credential_digest, is_aside, model_path
 
-Sdk = TypeVar("Sdk")
 Post = Callable[[bytes, float], Awaitable[pb.RawReply]]
 """Sends another body where a request was going, with a time limit in seconds."""
 
@@ -28,7 +27,7 @@ class Tap(NamedTuple):
     before: Callable[[pb.ModelRequest, Post], Coroutine[Any, Any, bytes]]
     after: Callable[[pb.RecordRequestRequest], None]
 
-    def exchange(self, request: Any) -> "Exchange | None":
+    def exchange(self, request: Any) -> Exchange | None:
         url = request.url
         if request.method != "POST" or not model_path(url.path):
             return None
@@ -74,7 +73,7 @@ class Exchange:
             self._tap.after(self._record)
 
 
-def wrap_async(client: Sdk, tap: Tap) -> Sdk:
+def wrap_async[Sdk](client: Sdk, tap: Tap) -> Sdk:
     http = _http_client(client, "Budget", is_async=True)
 
     async def send(request: Any, *, stream: bool = False, **options: Any) -> Any:
@@ -122,7 +121,7 @@ def wrap_async(client: Sdk, tap: Tap) -> Sdk:
     return _with_sender(client, http, send=send, aclose=leave_open)
 
 
-def wrap_sync(client: Sdk, tap: Tap, wait: Callable[[Coroutine[Any, Any, Any]], Any]) -> Sdk:
+def wrap_sync[Sdk](client: Sdk, tap: Tap, wait: Callable[[Coroutine[Any, Any, Any]], Any]) -> Sdk:
     http = _http_client(client, "BlockingBudget", is_async=False)
 
     def send(request: Any, *, stream: bool = False, **options: Any) -> Any:
@@ -195,7 +194,7 @@ def _http_client(client: object, wrapper: str, *, is_async: bool) -> Any:
     return http
 
 
-def _with_sender(client: Sdk, http: Any, **methods: object) -> Sdk:
+def _with_sender[Sdk](client: Sdk, http: Any, **methods: object) -> Sdk:
     """The twin must not close what it shares, as an SDK's own would when it is collected."""
     twin = copy.copy(http)
     vars(twin).update(methods)

@@ -4,13 +4,11 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
-
-P = ParamSpec("P")
-R = TypeVar("R")
+lazy from toolwave.client import signature
 
 
 class Declarations(TypedDict, total=False):
@@ -40,7 +38,7 @@ class Hosted(NamedTuple):
     is_async: bool
 
 
-class Tool(Generic[P, R]):
+class Tool[**P, R]:
     """A function with its declarations. It can still be called directly."""
 
     def __init__(self, function: Callable[P, R], **declared: Unpack[Declarations]) -> None:
@@ -59,7 +57,7 @@ class Tool(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
         """A decorated method is a tool of its instance."""
         if instance is None:
             return self
@@ -74,8 +72,6 @@ class Tool(Generic[P, R]):
             raise ToolwaveError(Reason.INVALID_TOOL, problem) from error
 
     def _host(self) -> Hosted:
-        from toolwave.client import signature  # It imports pydantic, which is slow.
-
         declared, function = self.declared, self.function
         reads, writes = _listed(declared.get("reads", ())), _listed(declared.get("writes", ()))
         if declared.get("read_only"):
@@ -104,9 +100,9 @@ class Tool(Generic[P, R]):
 
 
 @overload
-def tool(function: Callable[P, R], /, **declared: Unpack[Declarations]) -> Tool[P, R]: ...
+def tool[**P, R](function: Callable[P, R], /, **declared: Unpack[Declarations]) -> Tool[P, R]: ...
 @overload
-def tool(**declared: Unpack[Declarations]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool[**P, R](**declared: Unpack[Declarations]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **declared: Unpack[Declarations]) -> Any:
     """Make a function, async or not, a tool. Its schema comes from its signature.
 

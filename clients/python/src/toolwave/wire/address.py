@@ -18,7 +18,7 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str) -> Address:
         try:
             parts = urlsplit(f"//{text.strip()}")
             if parts.hostname and parts.port is not None and not (parts.path or parts.username):

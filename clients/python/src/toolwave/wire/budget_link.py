@@ -1,15 +1,12 @@
 """The way to a budget service, for the client and for the dispatcher."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol
 
 from toolwave.v1 import budget_pb2 as pb
 from toolwave.wire.tls import Tls
-
-if TYPE_CHECKING:
-    from toolwave.wire.channel import Channel
-
-T = TypeVar("T")
+lazy from toolwave.v1.budget_pb2_grpc import BudgetStub
+lazy from toolwave.wire.channel import Channel
 
 _DEADLINE_S = 5.0
 
@@ -30,11 +27,7 @@ class RemoteBudget:
     def __init__(
         self, address: str, token: str | None = None, tls: Tls | bool | None = None
     ) -> None:
-        # gRPC is slow to import, and a program that runs in one process never needs it.
-        from toolwave.v1.budget_pb2_grpc import BudgetStub
-        from toolwave.wire import channel
-
-        self._channel: Channel = channel.Channel(address, token, "budget service", tls)
+        self._channel = Channel(address, token, "budget service", tls)
         self._stub = BudgetStub(self._channel.grpc)
 
     async def check_budget(self, request: pb.CheckBudgetRequest) -> pb.CheckBudgetResponse:
@@ -52,6 +45,6 @@ class RemoteBudget:
     async def close(self) -> None:
         await self._channel.grpc.close()
 
-    async def _call(self, rpc: Callable[..., Awaitable[T]], request: object) -> T:
+    async def _call[T](self, rpc: Callable[..., Awaitable[T]], request: object) -> T:
         with self._channel.explained():
             return await rpc(request, metadata=self._channel.metadata, timeout=_DEADLINE_S)

@@ -1,17 +1,14 @@
 """Gathers what one end of a stream has to say into as few messages as possible."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from toolwave.wire.limits import MAX_PAYLOAD_BYTES
-
-Message = TypeVar("Message")
 
 _ITEM_BYTES = 1024
 """More than an item takes besides its payload."""
 
 
-class Outbox(Generic[Message]):
+class Outbox[Message]:
     """A stream message costs far more than an item in it, so a whole wave goes as one."""
 
     def __init__(self, new_message: Callable[[], Message], on_filled: Callable[[], object]) -> None:

@@ -1,12 +1,12 @@
 from collections.abc import Sequence
-from typing import Literal, Self, TypeAlias, final
+from typing import Literal, Self, final
 
 __all__ = ["MAX_CALLS", "Config", "Scheduler", "Traits", "plan"]
 
 MAX_CALLS: int
 """The most calls in a batch. Every batch's key is a multiple of it."""
 
-_Cause: TypeAlias = tuple[str, int | None]
+type _Cause = tuple[str, int | None]
 """A name, and the index of the call that it points to, if it points to one."""
 
 @final

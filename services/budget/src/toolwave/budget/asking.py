@@ -63,7 +63,7 @@ class Ask:
         """What to send in place of the caller's own bytes; empty if those are to go."""
         return encode(self.rewritten.conversation.document) if self.rewritten else b""
 
-    def with_rewrite(self, rewritten: Rewritten) -> "Ask":
+    def with_rewrite(self, rewritten: Rewritten) -> Ask:
         return replace(self, rewritten=rewritten)
 
 

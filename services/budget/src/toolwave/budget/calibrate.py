@@ -127,5 +127,5 @@ class Prober:
 def _parsed(body: bytes) -> Any:
     try:
         return msgspec.json.decode(body)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None

@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
 
 from toolwave.budget import checks, costs, spans, steps
 from toolwave.budget.asking import Ask
@@ -19,13 +18,10 @@ from toolwave.budget.sessions import Sessions
 from toolwave.common.store import Store
 from toolwave.v1 import budget_pb2 as pb
 from toolwave.wire.standing import trip_line, where
-
-if TYPE_CHECKING:
-    from toolwave.common.recorder import Recorder
+lazy from toolwave.common.recorder import Recorder
 
 log = logging.getLogger("toolwave")
 
-T = TypeVar("T")
 
 _MAX_WAITING = 256
 
@@ -33,7 +29,7 @@ _MAX_WAITING = 256
 class Ledger:
     """All its state is in the store, so any process that shares the store can carry on."""
 
-    def __init__(self, store: Store, recorder: "Recorder | None") -> None:
+    def __init__(self, store: Store, recorder: Recorder | None) -> None:
         self.sessions = Sessions(store)
         self.models = Models(store)
         self._store = store
@@ -115,7 +111,7 @@ class Ledger:
             return session, before, await self.models.get(ask.route.name, ask.model)
         return session, *await self._new_step(ask, session, before)
 
-    async def amend(self, ask: Ask, change: Callable[[Session], T]) -> T:
+    async def amend[T](self, ask: Ask, change: Callable[[Session], T]) -> T:
         async with self._updating():
             session, before = await self.sessions.find(ask)
             if not session.steps:

@@ -11,6 +11,7 @@ import msgspec
 from toolwave.budget.curve import Curve, Sample
 from toolwave.budget.records import SAMPLE_TTL_S, Observation, pack, unpack
 from toolwave.common.store import Record, Store
+lazy from toolwave.budget.predictor import fit
 
 _KEPT = {"cold": 64, "warm": 192}
 """Kept apart, or a long run of cached turns would push out the samples that say the most."""
@@ -88,8 +89,7 @@ class Models:
 
 
 def _fit(samples: list[Sample]) -> Curve | None:
-    from toolwave.budget.predictor import fit  # It imports numpy, which is slow.
-
+    """Called in a thread, so that numpy's slow import happens there too."""
     return fit(samples)
 
 

@@ -1,14 +1,12 @@
 """What is stored. Fields may be added with a default; any other change needs a new format."""
 
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
 from toolwave.budget.conversation import Shape
 from toolwave.budget.reading import Reading
 from toolwave.common.settings import Route
-
-T = TypeVar("T")
 
 SESSION_TTL_S = 7 * 24 * 3600
 REWRITE_TTL_S = 30 * 24 * 3600
@@ -113,5 +111,5 @@ class Observation(msgspec.Struct, omit_defaults=True):
 pack = msgspec.msgpack.Encoder().encode
 
 
-def unpack(data: bytes, kind: type[T]) -> T:
+def unpack[T](data: bytes, kind: type[T]) -> T:
     return msgspec.msgpack.decode(data, type=kind)

@@ -1,15 +1,11 @@
 """A model call as a `chat` span, and as metrics."""
 
-from typing import TYPE_CHECKING
-
 from toolwave.budget.records import Turn
-
-if TYPE_CHECKING:
-    from toolwave.common.recorder import Recorder
+lazy from toolwave.common.recorder import Recorder
 
 
 def record_chat(
-    recorder: "Recorder",
+    recorder: Recorder,
     labels: dict[str, str],
     session: str,
     turn: Turn,

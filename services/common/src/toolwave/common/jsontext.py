@@ -79,7 +79,7 @@ def _explain(text: str | bytes, what: str, error: Exception) -> ToolwaveError:
             )
             return CutOff(Reason.INVALID_JSON, message)
         problem = f"{found.msg.removesuffix(' at')} at line {found.lineno}, column {found.colno}"
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         problem = str(error)
     message = f"{what} must be JSON, but is not: {problem}; correct that and send it again"
     return ToolwaveError(Reason.INVALID_JSON, message)

@@ -20,6 +20,8 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+lazy from opentelemetry.exporter.prometheus import PrometheusMetricReader
+lazy from prometheus_client import start_http_server
 
 from toolwave.wire.errors import Reason, ToolwaveError
 
@@ -163,9 +165,6 @@ def exporting(service: str, for_traces: str, for_metrics: str) -> Recorder:
 @functools.cache
 def _scraped_meters() -> MeterProvider:
     """One for the process, since its services share the port."""
-    from opentelemetry.exporter.prometheus import PrometheusMetricReader
-    from prometheus_client import start_http_server
-
     host = os.environ.get("OTEL_EXPORTER_PROMETHEUS_HOST") or "localhost"
     port = os.environ.get("OTEL_EXPORTER_PROMETHEUS_PORT") or "9464"
     try:

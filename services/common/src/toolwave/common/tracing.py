@@ -2,13 +2,12 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from toolwave.common.recorder import Recorder
+lazy from toolwave.common import recorder
+lazy from toolwave.common.recorder import Recorder
 
 
-def start_tracing(service: str) -> "Recorder | None":
+def start_tracing(service: str) -> Recorder | None:
     """In a program that has set up OpenTelemetry itself, its providers are used."""
     if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return None
@@ -17,8 +16,6 @@ def start_tracing(service: str) -> "Recorder | None":
     hosted = api is not None and hasattr(api.get_tracer_provider(), "add_span_processor")
     if not (traces or metrics or hosted):
         return None
-    from toolwave.common import recorder
-
     return recorder.hosted() if hosted else recorder.exporting(service, traces, metrics)
 
 

@@ -81,7 +81,7 @@ class Upstream:
                     found.chunks.add(data=chunk)
                     if (size := size + len(chunk)) > (_MAX_REPLY_BYTES if whole else _START_BYTES):
                         break
-        except (aiohttp.ClientError, TimeoutError):
+        except aiohttp.ClientError, TimeoutError:
             found.status = 0
         return found
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
@@ -16,10 +16,8 @@ from toolwave.dispatcher.tool import Arguments, BatchScope, Effect, Image, Outco
 from toolwave.scheduler import Config, Traits
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import ToolwaveError
-
-if TYPE_CHECKING:
-    from toolwave.dispatcher.once.journal import Journal
-    from toolwave.dispatcher.streaming import TurnFeed
+lazy from toolwave.dispatcher.once.journal import Journal
+lazy from toolwave.dispatcher.streaming import TurnFeed
 
 Kind = Literal["turn", "run_tools", "run_parallel"]
 Place = tuple[int, int]
@@ -53,10 +51,10 @@ class Call(msgspec.Struct, eq=False):
     run: Run | None = None
     complete: Callable[[], None] | None = None
     """Fills in its `$from`s once its turn has come, or raises InvalidCall."""
-    nested: "Batch | None" = None
-    children: "Sequence[Batch]" = ()
+    nested: Batch | None = None
+    children: Sequence[Batch] = ()
     """The open batches that its tool started."""
-    ended_children: "Sequence[Batch]" = ()
+    ended_children: Sequence[Batch] = ()
     """Kept only for their spans, which go under its own."""
 
     asking: bool = False
@@ -86,7 +84,7 @@ class Call(msgspec.Struct, eq=False):
     """The output as the model sees it, once the batch's allowance is shared out."""
 
     @classmethod
-    def of(cls, index: int, call: ToolCall) -> "Call":
+    def of(cls, index: int, call: ToolCall) -> Call:
         return cls(index, call.id, call.tool, call.arguments, call.arguments_json, call.problem)
 
     @property
@@ -110,10 +108,10 @@ class Call(msgspec.Struct, eq=False):
 class Caller(Protocol):
     """The far end of a Connect stream: it hosts tools, gives approvals and watches."""
 
-    def invoke(self, batch: "Batch", call: Call) -> None: ...
-    def ask(self, batch: "Batch", call: Call) -> None: ...
-    def interrupt(self, batch: "Batch", call: Call) -> None: ...
-    def report(self, batch: "Batch", call: Call) -> None: ...
+    def invoke(self, batch: Batch, call: Call) -> None: ...
+    def ask(self, batch: Batch, call: Call) -> None: ...
+    def interrupt(self, batch: Batch, call: Call) -> None: ...
+    def report(self, batch: Batch, call: Call) -> None: ...
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -138,7 +136,7 @@ class Batch(msgspec.Struct, eq=False):
     origin: Origin
     asked: pb.BatchOptions
     turn: Turn | None = None
-    feed: "TurnFeed | None" = None
+    feed: TurnFeed | None = None
     """Set until a streamed turn has ended."""
     streamed: bool = False
     refusal: ToolwaveError | None = None
@@ -149,14 +147,14 @@ class Batch(msgspec.Struct, eq=False):
     outer_index: int | None = None
     """For the steps of a call of the caller's batch, that call's index."""
     past: dict[Place, Past] | None = None
-    journal: "Journal | None" = None
+    journal: Journal | None = None
 
     key: int = -1
-    parent: "tuple[Batch, Call] | None" = None
+    parent: tuple[Batch, Call] | None = None
     span: Any = None
     start_s: float = 0.0
     end_s: float = 0.0
-    on_end: Callable[["Batch"], None] | None = None
+    on_end: Callable[[Batch], None] | None = None
     allowance: Allowance | None = None
     scope: BatchScope | None = None
     keeping: list[tuple[list[Call], asyncio.Future[list[Excerpt]]]] = []
@@ -185,7 +183,7 @@ class Batch(msgspec.Struct, eq=False):
             return call.index, -1
         return None if self.outer_index is None else (self.outer_index, call.index)
 
-    def leaves(self) -> "Iterator[tuple[Place, Batch, Call]]":
+    def leaves(self) -> Iterator[tuple[Place, Batch, Call]]:
         """The calls and steps of a caller's batch that reach a tool."""
         for call in self.calls:
             if inner := call.nested:

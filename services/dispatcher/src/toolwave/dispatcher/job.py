@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from toolwave.common import logs
 from toolwave.common.principals import scoped
@@ -16,9 +15,7 @@ from toolwave.dispatcher.runner import as_refusal
 from toolwave.dispatcher.toolbox import Toolbox
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
-
-if TYPE_CHECKING:
-    from toolwave.dispatcher.service import DispatcherService
+lazy from toolwave.dispatcher.service import DispatcherService
 
 _CANCEL_POLL_S = 0.1
 _MAX_NAME_CHARS = {"request_id": 128, "session": 500, "traceparent": 500}
@@ -31,7 +28,7 @@ class Job:
 
     def __init__(
         self,
-        service: "DispatcherService",
+        service: DispatcherService,
         start: pb.StartBatch,
         origin: Origin,
         deliver: Deliver,

@@ -48,7 +48,7 @@ class Options(msgspec.Struct, frozen=True, gc=False):
     max_output_chars: int
     per_call_chars: int
 
-    def within(self, chars: int) -> "Options":
+    def within(self, chars: int) -> Options:
         chars = min(max(chars, MIN_OUTPUT_CHARS), self.max_output_chars)
         per_call = min(self.per_call_chars, chars)
         return msgspec.structs.replace(self, max_output_chars=chars, per_call_chars=per_call)

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from toolwave.common.principals import DEFAULT_PRINCIPAL
 from toolwave.common.quotas import quotas
@@ -35,10 +34,9 @@ from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.budget_link import BudgetLink
 from toolwave.wire.errors import Reason, ToolwaveError
 from toolwave.wire.limits import REVISION
-
-if TYPE_CHECKING:
-    from toolwave.dispatcher.agents.loop import Agents
-    from toolwave.dispatcher.mcp.mounts import Mounts
+lazy from toolwave.dispatcher.agents.loop import Agents
+lazy from toolwave.dispatcher.agents.model import Model
+lazy from toolwave.dispatcher.mcp.mounts import Mounts
 
 
 class DispatcherService:
@@ -68,16 +66,11 @@ class DispatcherService:
         self.tool_listeners: set[Callable[[], object]] = set()
         self._mounts: Mounts | None = None
         self._agents: Agents | None = None
-        # Both are slow to import.
         if settings.mcp_config:
-            from toolwave.dispatcher.mcp import mounts
-
-            self._mounts = mounts.Mounts(settings, settings.mcp_config, self._tools_changed)
+            self._mounts = Mounts(settings, settings.mcp_config, self._tools_changed)
         if settings.agent_url or settings.agent_model:
-            from toolwave.dispatcher.agents import loop, model
-
-            backend = model.Model(settings, lambda: self._allowances.budget)
-            self._agents = loop.Agents(backend, self.prepare, self.runner, self._observers)
+            backend = Model(settings, lambda: self._allowances.budget)
+            self._agents = Agents(backend, self.prepare, self.runner, self._observers)
         self.own_toolbox = self.toolbox()
 
     async def start(self) -> None:

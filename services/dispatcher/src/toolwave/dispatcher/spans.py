@@ -1,19 +1,15 @@
 """A finished batch as spans and metrics."""
 
-from typing import TYPE_CHECKING
+lazy from opentelemetry.context import Context
 
 from toolwave.common import jsontext
 from toolwave.dispatcher.answers import STATUS_NAMES
 from toolwave.dispatcher.batch import Batch, Call
 from toolwave.v1 import dispatcher_pb2 as pb
-
-if TYPE_CHECKING:
-    from opentelemetry.context import Context
-
-    from toolwave.common.recorder import Recorder
+lazy from toolwave.common.recorder import Recorder
 
 
-def begin_call(recorder: "Recorder", batch: Batch, call: Call) -> "Context":
+def begin_call(recorder: Recorder, batch: Batch, call: Call) -> Context:
     """Begin the span of a running call now, with those above it."""
     if batch.span is None:
         parent = begin_call(recorder, *batch.parent) if batch.parent else batch.origin.traceparent
@@ -24,7 +20,7 @@ def begin_call(recorder: "Recorder", batch: Batch, call: Call) -> "Context":
     return span
 
 
-def record_batch(recorder: "Recorder", batch: Batch, parent: "Context | str") -> None:
+def record_batch(recorder: Recorder, batch: Batch, parent: Context | str) -> None:
     labels = {
         "toolwave.batch.order": batch.options.order,
         "toolwave.batch.on_failure": batch.options.on_failure,
@@ -44,7 +40,7 @@ def record_batch(recorder: "Recorder", batch: Batch, parent: "Context | str") ->
         _record_call(recorder, batch, call, span)
 
 
-def _record_call(recorder: "Recorder", batch: Batch, call: Call, parent: "Context") -> None:
+def _record_call(recorder: Recorder, batch: Batch, call: Call, parent: Context) -> None:
     operation, tool = _operation(batch, call)
     status = STATUS_NAMES[call.status]
     start_s = call.start_s if call.started else call.end_s

@@ -79,7 +79,7 @@ class Toolbox:
         self._withheld, self._problems = withheld, problems
         self.policy = policy("run_parallel" in self.entries) if with_policy else ""
 
-    def without(self, name: str, why: str) -> "Toolbox":
+    def without(self, name: str, why: str) -> Toolbox:
         entries = (entry for entry in self.entries.values() if entry.spec.name != name)
         return Toolbox(entries, {**self._withheld, name: why}, self._problems, bool(self.policy))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from toolwave.common.settings import Settings
 from toolwave.common.settings_sources import load_settings
 from toolwave.wire.budget_link import BudgetLink, RemoteBudget
+lazy from toolwave.budget.service import BudgetService
 
 
 def load_budget(settings: Mapping[str, object], config: Path | None) -> BudgetLink:
@@ -15,6 +16,4 @@ def load_budget(settings: Mapping[str, object], config: Path | None) -> BudgetLi
 def budget_link(settings: Settings) -> BudgetLink:
     if settings.budget_address:
         return RemoteBudget(settings.budget_address)
-    from toolwave.budget.service import BudgetService  # A batch with no session needs none.
-
     return BudgetService(settings)

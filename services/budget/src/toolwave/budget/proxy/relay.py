@@ -132,6 +132,6 @@ async def _late_error(reply: aiohttp.ClientResponse) -> Json:
         while len(body) < _MAX_ERROR_BYTES and (chunk := await reply.content.readany()):
             body += chunk
         own = at(msgspec.json.decode(body), "error")
-    except (aiohttp.ClientError, ValueError, RecursionError):
+    except aiohttp.ClientError, ValueError, RecursionError:
         return error
     return error | (own if isinstance(own, dict) else {"message": own} if own else {})

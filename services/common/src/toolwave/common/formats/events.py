@@ -50,5 +50,5 @@ class EventReader:
     def _add(self, events: list[dict[str, Any]], data: bytes | bytearray) -> None:
         try:
             events.append(_decode(data))
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             self.damaged |= data.lstrip().startswith(b"{")

@@ -43,7 +43,7 @@ class Assembler:
         try:
             if self._stream:
                 self._stream.feed(event)
-        except (AttributeError, KeyError, TypeError):
+        except AttributeError, KeyError, TypeError:
             raise unknown_format(f"its stream has the event {jsontext.brief(event)}") from None
 
     def take_calls(self) -> list[ToolCall]:

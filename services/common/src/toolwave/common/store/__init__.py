@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from toolwave.common.settings import Settings
 from toolwave.common.store.base import Record, Scoped, Store
 from toolwave.common.store.sqlite import SqliteStore
+lazy from toolwave.common.store.valkey import ValkeyStore
 
 __all__ = ["Record", "Scoped", "Store", "open_store", "store_name"]
 
@@ -14,8 +15,6 @@ __all__ = ["Record", "Scoped", "Store", "open_store", "store_name"]
 def open_store(settings: Settings, name: str) -> Store:
     """Each name is a file or a connection of its own, so that large writes delay no small ones."""
     if settings.valkey_url:
-        from toolwave.common.store.valkey import ValkeyStore  # It is slow to import.
-
         return ValkeyStore(settings.valkey_url, name)
     return SqliteStore(settings.state_dir / f"{name}.sqlite3")
 

@@ -6,13 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 from toolwave.common import jsontext
 from toolwave.common.store.base import FORMAT_VERSION, Record
 from toolwave.common.store.database import Database
-
-T = TypeVar("T")
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS records (
@@ -86,7 +83,7 @@ class SqliteStore:
             await self._run(database.close)
         self._thread.shutdown()
 
-    def _run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+    def _run[T](self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def _put(self, records: Sequence[Record]) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
 
 from toolwave.dispatcher import answers
 from toolwave.dispatcher.batch import Batch, Call
@@ -11,9 +10,7 @@ from toolwave.dispatcher.once.registry import Registry, Ticket
 from toolwave.dispatcher.tool import Outcome
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import ToolwaveError
-
-if TYPE_CHECKING:
-    from toolwave.dispatcher.runner import Runner
+lazy from toolwave.dispatcher.runner import Runner
 
 _PATIENCE_S = 10.0
 _RETRY_S = 0.1
@@ -21,7 +18,7 @@ _RETRY_S = 0.1
 
 class Journal:
     def __init__(
-        self, registry: Registry, ticket: Ticket, record: RequestRecord | None, runner: "Runner"
+        self, registry: Registry, ticket: Ticket, record: RequestRecord | None, runner: Runner
     ) -> None:
         """With no `record`, the store is not touched until a call needs it."""
         self.suspended = False

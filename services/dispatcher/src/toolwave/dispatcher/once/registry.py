@@ -36,7 +36,7 @@ class Ticket(NamedTuple):
     token: bytes
 
     @classmethod
-    def new(cls, key: str, private: bool) -> "Ticket":
+    def new(cls, key: str, private: bool) -> Ticket:
         return cls(key, private, secrets.token_bytes(TOKEN_BYTES))
 
 

@@ -3,6 +3,8 @@
 import io
 import re
 
+lazy import imagesize  # type: ignore[import-untyped]
+
 from toolwave.dispatcher.tool import Image, Outcome
 
 # The strictest provider takes 5 MiB of base64, and refuses the whole request over a larger image.
@@ -34,8 +36,6 @@ def binary_outcome(name: str, data: bytes, size: str) -> Outcome:
     """Show `data` as an image, or say why not. It may be cut short anywhere past `IMAGE_BYTES`."""
     if not (match := _IMAGE.match(data)):
         return Outcome(f"[{name} is binary data of {size}, which cannot be shown as text.]")
-    import imagesize  # type: ignore[import-untyped]
-
     media_type = f"image/{match.lastgroup}"
     width, height = imagesize.get(io.BytesIO(data))
     if len(data) > IMAGE_BYTES or max(width, height) > _IMAGE_PIXELS:

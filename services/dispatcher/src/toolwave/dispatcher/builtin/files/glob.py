@@ -42,7 +42,7 @@ def _glob(selection: Selection, spool: Spool, stop: Stop) -> Outcome:
         return report(paths, "No files match (ignored files are skipped).", ripgrep, spool)
 
 
-def _paths(search: Search) -> Generator[bytes, None, None]:
+def _paths(search: Search) -> Generator[bytes]:
     if not search.begin():
         return
     paths = search.run(["--files", "--sort=path"], b"\0")

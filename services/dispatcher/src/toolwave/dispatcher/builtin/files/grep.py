@@ -18,7 +18,7 @@ from toolwave.dispatcher.builtin.files.workspace import Location, system_bytes
 from toolwave.dispatcher.output.spool import Spool
 from toolwave.dispatcher.tool import Arguments, Effect, Outcome, Prepared, ToolSpec
 
-Lines = Generator[bytes, None, None]
+Lines = Generator[bytes]
 
 _FLAGS = (
     "--with-filename",

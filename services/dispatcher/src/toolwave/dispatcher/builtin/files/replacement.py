@@ -44,7 +44,7 @@ class Occurrences:
                 result.write(new)
             else:
                 ends = self._line_ends(start, end, len(new_lines) - 1, same)
-                result.writelines(map(str.__add__, new_lines, [*ends, ""]))
+                result.writelines(map(str.__add__, new_lines, [*ends, ""], strict=True))
             copied = end
         result.write(self._text[copied:])
         return result.getvalue()

@@ -33,7 +33,7 @@ class Ripgrep:
         *,
         cwd: str | None = None,
         stdin: int = subprocess.DEVNULL,
-    ) -> Generator[bytes, None, None]:
+    ) -> Generator[bytes]:
         """The output, split at `separator`. Closing the generator ends the process."""
         if not RIPGREP.exists():
             raise ToolFailure(f"ripgrep is missing from {RIPGREP}; reinstall toolwave")
@@ -64,7 +64,7 @@ class Ripgrep:
             )
         self.missed_files |= status == _ERROR_STATUS
 
-    def _split(self, pipe: int, separator: bytes) -> Generator[bytes, None, None]:
+    def _split(self, pipe: int, separator: bytes) -> Generator[bytes]:
         poller = select.poll()
         poller.register(pipe, select.POLLIN)
         unended = b""

@@ -34,7 +34,7 @@ class Selection:
     glob: str | None
 
     @staticmethod
-    def parse(workspace: Workspace, given: str | None, glob: str | None) -> "Selection":
+    def parse(workspace: Workspace, given: str | None, glob: str | None) -> Selection:
         path = workspace.locate(given or ".")
         if not glob:
             return Selection(path, path, None)
@@ -76,7 +76,7 @@ class Search(ExitStack):
             return True
         return False
 
-    def run(self, arguments: Sequence[str], separator: bytes) -> Generator[bytes, None, None]:
+    def run(self, arguments: Sequence[str], separator: bytes) -> Generator[bytes]:
         """Run ripgrep on the selected files. Pass what it finds through `by_folder`."""
         glob = self._selection.glob
         return self._walk([*arguments, *([f"--glob={glob}"] if glob else [])], separator)
@@ -94,7 +94,7 @@ class Search(ExitStack):
             with ExitStack() as stack:
                 try:
                     descriptor = stack.enter_context(folder.folder())
-                except (FileNotFoundError, NotADirectoryError):
+                except FileNotFoundError, NotADirectoryError:
                     continue
                 prefix = os.fsencode("/".join([*folder.parts, ""]))
                 yield descriptor, prefix, ((p[len(inner) + 1 :], text) for p, text in results)
@@ -110,7 +110,7 @@ class Search(ExitStack):
             if listed == wanted:
                 yield result
 
-    def _walk(self, arguments: Sequence[str], separator: bytes) -> Generator[bytes, None, None]:
+    def _walk(self, arguments: Sequence[str], separator: bytes) -> Generator[bytes]:
         # The last glob to match wins, so the exclusions follow the caller's.
         flags = [*arguments, *self._ignoring, *_exclusions(self._selection.start), "."]
         return self.enter_context(closing(self._ripgrep.records(flags, separator, cwd=self._cwd)))

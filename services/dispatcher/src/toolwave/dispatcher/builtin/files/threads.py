@@ -5,9 +5,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
-
-T = TypeVar("T")
 
 # The loop's own executor has a handful of threads, which a few long searches would fill.
 _THREADS = ThreadPoolExecutor(128, thread_name_prefix="toolwave-tool")
@@ -25,7 +22,7 @@ class Stop(threading.Event):
             raise Stopped
 
 
-async def in_thread(work: Callable[[Stop], T]) -> T:
+async def in_thread[T](work: Callable[[Stop], T]) -> T:
     """Run `work`. If cancelled, wait for it to stop; if it completes anyway, return its result."""
     stop = Stop()
     job = _THREADS.submit(work, stop)

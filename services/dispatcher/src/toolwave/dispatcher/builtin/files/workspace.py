@@ -25,7 +25,7 @@ class Workspace:
     protected: Sequence[Path] = ()
     """Files and folders that are out of reach even inside `root`."""
 
-    def locate(self, given: str) -> "Location":
+    def locate(self, given: str) -> Location:
         """Resolve a model's path, which need not exist, or raise `InvalidCall`."""
         if max(map(len, system_bytes(given, "the path", _PATH_BYTES).split(b"/"))) > _NAME_BYTES:
             raise InvalidCall(f"a name in the path is over {_NAME_BYTES} bytes; use a shorter one")
@@ -34,7 +34,7 @@ class Workspace:
         joined = os.path.join(self.root, expanded)
         try:
             path = Path(os.path.realpath(joined))
-        except (OSError, RecursionError):
+        except OSError, RecursionError:
             raise InvalidCall(
                 f'the symbolic links in "{given}" cannot be followed; give the real path'
             ) from None

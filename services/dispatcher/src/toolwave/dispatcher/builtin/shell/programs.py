@@ -105,8 +105,8 @@ def _double_bracket(arguments: Sequence[Word]) -> bool:
 
 def _sed_regex(delimiter: str) -> str:
     # Versions of sed disagree on a delimiter or a backslash in brackets, so neither is accepted.
-    # A leading `]` is a member. Possessive quantifiers would say so, but misfire in Python 3.11.2.
-    brackets = rf"\[(?:\^|(?!\^))(?:\]|(?!\]))(?:\[:[a-z]+:\]|[^\[\]\\\n{delimiter}])*\]"
+    # A leading `]` is a member.
+    brackets = rf"\[\^?+\]?+(?:\[:[a-z]+:\]|[^\[\]\\\n{delimiter}])*\]"
     return rf"(?:[^\[\\\n{delimiter}]|\\.|{brackets})*"
 
 

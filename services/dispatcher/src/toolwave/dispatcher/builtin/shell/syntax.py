@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
-from typing import TYPE_CHECKING
+
+lazy import tree_sitter_bash
+lazy from tree_sitter import Language, Node, Parser
 
 from toolwave.dispatcher.builtin.shell.words import Shape, Unsure, Word, read_word
-
-if TYPE_CHECKING:
-    from tree_sitter import Language, Node
 
 # The parser takes quadratic time on long pipelines and on runs of stray brackets.
 MAX_CHARS = 8192
@@ -123,7 +122,7 @@ def _tokens(command: str) -> Iterator[tuple[_Token, str, bytes]]:
         raise Unsure
 
 
-def _leaves(root: "Node") -> Iterator[tuple[_Token, "Node"]]:
+def _leaves(root: Node) -> Iterator[tuple[_Token, Node]]:
     pending = [(root, "")]
     while pending:
         node, parent = pending.pop()
@@ -142,9 +141,7 @@ def _leaves(root: "Node") -> Iterator[tuple[_Token, "Node"]]:
             raise Unsure
 
 
-def _parse(source: bytes) -> "Node":
-    from tree_sitter import Parser
-
+def _parse(source: bytes) -> Node:
     # A parser belongs to one thread, and costs next to nothing.
     root = Parser(_language()).parse(source).root_node
     if root.has_error:
@@ -153,8 +150,5 @@ def _parse(source: bytes) -> "Node":
 
 
 @cache
-def _language() -> "Language":
-    import tree_sitter_bash
-    from tree_sitter import Language
-
+def _language() -> Language:
     return Language(tree_sitter_bash.language())

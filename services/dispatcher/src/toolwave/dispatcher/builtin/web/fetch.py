@@ -21,6 +21,7 @@ from toolwave.dispatcher.tool import (
     ServerTool,
     ToolSpec,
 )
+lazy from toolwave.dispatcher.builtin.web.download import download
 
 
 class WebFetch(ServerTool):
@@ -48,7 +49,5 @@ class WebFetch(ServerTool):
     async def _run(self, url: str, spool: Spool, scope: BatchScope) -> Outcome:
         # Importing aiohttp on the loop would stall every other call for a quarter of a second.
         await asyncio.to_thread(importlib.import_module, f"{__package__}.download")
-        from toolwave.dispatcher.builtin.web.download import download
-
         page = await download(url, self._policy)
         return await in_thread(lambda stop: page.outcome())

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 import webencodings
+lazy import html_to_markdown
 
 from toolwave.dispatcher.builtin.files.base import counted
 from toolwave.dispatcher.builtin.files.content import binary_outcome, is_binary, is_image
@@ -75,8 +76,6 @@ class Page:
 
 
 def _markdown(html: str) -> str:
-    import html_to_markdown
-
     options = html_to_markdown.ConversionOptions(
         compact_tables=True,
         inline_data_media="alt_text_only",
