@@ -118,6 +118,11 @@ impl Batch {
         Some(self.calls.get(index as usize)?.waited_for)
     }
 
+    pub fn reserve(&mut self, calls: usize) {
+        self.calls.reserve(calls);
+        self.graph.reserve(calls);
+    }
+
     pub fn add(&mut self, world: &mut World, traits: &Traits, after: &[Index]) {
         let Some(held) = &mut self.unsealed else {
             return;

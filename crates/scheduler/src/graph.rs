@@ -122,6 +122,11 @@ pub struct Graph {
 }
 
 impl Graph {
+    pub fn reserve(&mut self, calls: usize) {
+        self.calls.reserve(calls);
+        self.edges.reserve(calls);
+    }
+
     pub fn add_call(&mut self) {
         self.calls.push(CallNode {
             node: Node::NEW,

@@ -24,18 +24,13 @@ pub fn plan(config: &BatchConfig, calls: &[(&Traits, &[Index])]) -> Vec<Planned>
         needs_approval: false,
         ..config.clone()
     };
-    let batch = scheduler.open(0, unattended);
+    let id = scheduler.open(0, unattended);
+    let (batch, world) = scheduler.wake(0, id).expect("it was just opened");
+    batch.reserve(calls.len());
     for &(traits, after) in calls {
-        scheduler.handle(
-            0,
-            Event::Add {
-                batch,
-                traits,
-                after,
-            },
-        );
+        batch.add(world, traits, after);
     }
-    scheduler.handle(0, Event::Seal(batch));
+    batch.seal(world);
 
     let mut planned = vec![Planned::Never(Verdict::Invalid); calls.len()];
     for wave in 0.. {

@@ -186,7 +186,10 @@ mod _native {
             after: Option<&Bound<PyList>>,
             seal: bool,
         ) -> PyResult<()> {
-            let batch = call_id(batch).batch;
+            let Some((batch, world)) = self.core.wake(now_ms, call_id(batch).batch) else {
+                return Ok(());
+            };
+            batch.reserve(calls.len());
             let mut earlier = Vec::new();
             for (nth, traits) in calls.iter().enumerate() {
                 if let Some(after) = after {
@@ -195,18 +198,10 @@ mod _native {
                         earlier.push(index.extract()?);
                     }
                 }
-                let (traits, after) = (&traits.cast::<Traits>()?.get().0, &earlier[..]);
-                self.core.handle(
-                    now_ms,
-                    Event::Add {
-                        batch,
-                        traits,
-                        after,
-                    },
-                );
+                batch.add(world, &traits.cast::<Traits>()?.get().0, &earlier);
             }
             if seal {
-                self.core.handle(now_ms, Event::Seal(batch));
+                batch.seal(world);
             }
             Ok(())
         }
@@ -227,9 +222,15 @@ mod _native {
             succeeded: &Bound<'py, PyList>,
             events: Option<Vec<(String, u64)>>,
         ) -> PyResult<(Bound<'py, PyList>, Option<Vec<Notice>>)> {
+            let (mut id, mut open) = (None, None);
             for key in succeeded {
-                let event = Event::Finished(call_id(key.extract()?), Outcome::Succeeded);
-                self.core.handle(now_ms, event);
+                let call = call_id(key.extract()?);
+                if id.replace(call.batch) != Some(call.batch) {
+                    open = self.core.wake(now_ms, call.batch);
+                }
+                if let Some((batch, world)) = &mut open {
+                    batch.finish(world, call.index, Outcome::Succeeded);
+                }
             }
             for (name, key) in events.unwrap_or_default() {
                 let call = call_id(key);

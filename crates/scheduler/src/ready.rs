@@ -1,7 +1,7 @@
 //! The calls that wait only for room to run, lowest rank first.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::BinaryHeap;
 
 use crate::call::Cap;
 use crate::protocol::{Index, Wait};
@@ -11,9 +11,9 @@ pub struct Lane {
     pub cap: Option<Cap>,
     /// Why its calls were last left waiting.
     pub held_by: Wait,
-    /// Most calls arrive in order, and those need no heap.
-    in_order: VecDeque<Index>,
-    out_of_order: BinaryHeap<Reverse<Index>>,
+    /// One bit for each rank. Neighbours are mostly ready together, and so share a heap entry.
+    words: Vec<u64>,
+    occupied: BinaryHeap<Reverse<Index>>,
 }
 
 impl Lane {
@@ -21,29 +21,37 @@ impl Lane {
         Self {
             cap,
             held_by: Wait::Slot,
-            in_order: VecDeque::new(),
-            out_of_order: BinaryHeap::new(),
+            words: Vec::new(),
+            occupied: BinaryHeap::new(),
         }
     }
 
-    pub fn push(&mut self, call: Index) {
-        match self.in_order.back() {
-            Some(&last) if last > call => self.out_of_order.push(Reverse(call)),
-            _ => self.in_order.push_back(call),
+    #[inline]
+    pub fn push(&mut self, rank: Index) {
+        let at = rank / u64::BITS;
+        if self.words.len() <= at as usize {
+            self.words.resize(at as usize + 1, 0);
         }
+        let word = &mut self.words[at as usize];
+        if *word == 0 {
+            self.occupied.push(Reverse(at));
+        }
+        *word |= 1 << (rank % u64::BITS);
     }
 
-    /// The heap's calls are all below the queue's last, so the heap empties first.
     pub fn first(&self) -> Option<Index> {
-        let &queued = self.in_order.front()?;
-        Some(self.out_of_order.peek().map_or(queued, |x| x.0.min(queued)))
+        let &Reverse(at) = self.occupied.peek()?;
+        Some(at * u64::BITS + self.words[at as usize].trailing_zeros())
     }
 
+    #[inline]
     pub fn remove_first(&mut self) {
-        if self.first() == self.in_order.front().copied() {
-            self.in_order.pop_front();
-        } else {
-            self.out_of_order.pop();
+        if let Some(&Reverse(at)) = self.occupied.peek() {
+            let word = &mut self.words[at as usize];
+            *word &= *word - 1;
+            if *word == 0 {
+                self.occupied.pop();
+            }
         }
     }
 

@@ -50,11 +50,9 @@ impl Scheduler {
             Event::Expect(batch, _) => batch,
             Event::Reject(call) | Event::Approved(call) | Event::Finished(call, _) => call.batch,
         };
-        let Some(entry) = self.batches.get_mut(&id) else {
+        let Some((batch, world)) = self.wake(now, id) else {
             return;
         };
-        let (batch, world) = (&mut entry.batch, &mut self.world);
-        world.now = now;
         match event {
             Event::Add { traits, after, .. } => batch.add(world, traits, after),
             Event::Seal(_) => batch.seal(world),
@@ -64,9 +62,16 @@ impl Scheduler {
             Event::Finished(call, outcome) => batch.finish(world, call.index, outcome),
             Event::Cancel(_) => batch.abort(world, Interruption::Cancel),
         }
-        if world.limits.woken.last() != Some(&id) {
-            world.limits.woken.push(id);
+    }
+
+    /// An open batch, to hand events to. The next `commands` acts on them.
+    pub(crate) fn wake(&mut self, now: Millis, id: BatchId) -> Option<(&mut Batch, &mut World)> {
+        let entry = self.batches.get_mut(&id)?;
+        self.world.now = now;
+        if self.world.limits.woken.last() != Some(&id) {
+            self.world.limits.woken.push(id);
         }
+        Some((&mut entry.batch, &mut self.world))
     }
 
     /// Moves the clock to `now`, and gives all that follows from that and from the events so far.
