@@ -2,6 +2,8 @@ import asyncio
 import os
 import random
 import struct
+import threading
+import time
 import tracemalloc
 from contextlib import closing
 
@@ -113,3 +115,22 @@ async def test_a_cancelled_read_stops(files: Files) -> None:
         await asyncio.sleep(0.05)
         assert len(spool) == written
         assert spool.head(5) == "text\n"
+
+
+async def test_a_slow_file_system_holds_up_the_event_loop_only_once(
+    files: Files, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    files.make({"small": "a", "large": "a" * 100_000})
+    threads, real = [], read._read
+
+    def slowly(*arguments):
+        threads.append(threading.current_thread())
+        time.sleep(0.01)
+        return real(*arguments)
+
+    monkeypatch.setattr(read, "_read", slowly)
+    monkeypatch.setattr(read, "_WARY_S", 1000)
+    tool = Read(files.workspace)
+    for name in "large", "small", "small":
+        assert (await call(tool, file_path=name)).output.startswith("a")
+    assert [each is threading.current_thread() for each in threads] == [False, True, False]

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from toolwave.dispatcher.builtin.files.threads import Stop, in_thread
@@ -86,6 +87,9 @@ class FileTool(ServerTool):
                 ) from error
 
         async def run(spool: Spool, scope: BatchScope) -> Outcome:
-            return await in_thread(lambda stop: attempt(spool, stop))
+            return await self._perform(location, partial(attempt, spool))
 
         return Prepared(self._effect(location.path), run)
+
+    async def _perform(self, location: Location, work: Callable[[Stop], Outcome]) -> Outcome:
+        return await in_thread(work)

@@ -1,7 +1,8 @@
 """The `read` tool."""
 
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
 
@@ -14,12 +15,15 @@ from toolwave.dispatcher.builtin.files.content import (
     is_binary,
     is_image,
 )
-from toolwave.dispatcher.builtin.files.threads import Stop
+from toolwave.dispatcher.builtin.files.threads import Stop, in_thread
 from toolwave.dispatcher.builtin.files.workspace import Location
 from toolwave.dispatcher.output.spool import Spool
 from toolwave.dispatcher.tool import Arguments, Effect, Outcome, Prepared, ToolSpec
 
 _CHUNK_BYTES = 2**16
+_SLOW_S = 0.002
+_WARY_S = 1.0
+_NEVER = Stop()
 
 
 class Read(FileTool):
@@ -35,6 +39,7 @@ class Read(FileTool):
         ),
         Effect(reads=("file:{file_path}",)),
     )
+    _slow_until_s = 0.0
 
     def prepare(self, arguments: Arguments) -> Prepared:
         location = self._locate_file(arguments["file_path"])
@@ -42,6 +47,25 @@ class Read(FileTool):
         offset = int(arguments.get("offset") or 1)
         limit = int(arguments.get("limit") or 2**63)
         return self._prepared(location, partial(_read, location, offset, limit))
+
+    async def _perform(self, location: Location, work: Callable[[Stop], Outcome]) -> Outcome:
+        """Threads that share the interpreter's lock take thrice as long over small files. So
+        those are read on the event loop, unless the file system has lately kept it waiting."""
+        began_s = time.monotonic()
+        if began_s < self._slow_until_s or not _is_small(location):
+            return await in_thread(work)
+        try:
+            return work(_NEVER)
+        finally:
+            if time.monotonic() - began_s > _SLOW_S:
+                self._slow_until_s = time.monotonic() + _WARY_S
+
+
+def _is_small(location: Location) -> bool:
+    try:
+        return os.lstat(location.path).st_size <= _CHUNK_BYTES
+    except OSError:
+        return False
 
 
 def _read(location: Location, offset: int, limit: int, spool: Spool, stop: Stop) -> Outcome:

@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,16 +34,16 @@ class Workspace:
         expanded = os.path.expanduser(given) if given.partition("/")[0] == "~" else given
         joined = os.path.join(self.root, expanded)
         try:
-            path = Path(os.path.realpath(joined))
+            real = os.path.realpath(joined)
         except OSError, RecursionError:
             raise InvalidCall(
                 f'the symbolic links in "{given}" cannot be followed; give the real path'
             ) from None
-        if not path.is_relative_to(self.root):
+        if not _within(real, self.root):
             raise InvalidCall(
                 f'"{given}" leads outside the workspace, {self.root}; use a path inside it'
             )
-        if any(path.is_relative_to(protected) for protected in self.protected):
+        if any(_within(real, protected) for protected in self.protected):
             raise InvalidCall(
                 f'"{given}" holds toolwave\'s own state or settings, which tools may not touch; '
                 "use another path"
@@ -54,10 +55,10 @@ class Workspace:
                 raise InvalidCall(
                     f'"{given}" runs into a loop of symbolic links; give the real path'
                 ) from None
-        return Location(self, given, path)
+        return Location(self, given, Path(real))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Location:
     """A place in the workspace, and the path by which a call named it."""
 
@@ -68,7 +69,7 @@ class Location:
     def __str__(self) -> str:
         return "/".join(self.parts) or "."
 
-    @property
+    @cached_property
     def parts(self) -> tuple[str, ...]:
         """The names that lead here from the workspace's root."""
         return self.path.parts[len(self.workspace.root.parts) :]
@@ -142,6 +143,11 @@ class Location:
             }.get(stat.S_IFMT(status.st_mode), "device")
             raise ToolFailure(f'"{self}" is a {kind}; name a regular file')
         return status
+
+
+def _within(path: str, folder: Path) -> bool:
+    """`Path.is_relative_to` builds every parent, which takes longer than reading a file."""
+    return f"{path}/".startswith(f"{folder}".rstrip("/") + "/")
 
 
 def system_bytes(text: str, what: str, max_bytes: int) -> bytes:
