@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 import uvloop
 
 from tests.files.calls import Files
+from toolwave.dispatcher.builtin.files import glob as glob_tool
 from toolwave.dispatcher.builtin.files import grep, search
 from toolwave.dispatcher.builtin.files.ripgrep import Ripgrep
 from toolwave.dispatcher.tool import InvalidCall, ToolFailure
@@ -79,6 +81,22 @@ async def test_ignored_files_are_skipped_unless_their_folder_is_named(
     assert await files.grep("hit", path="src/b.log") == ["src/b.log:1:hit"]
 
 
+@pytest.mark.parametrize(
+    "name", ["*.py", "?*", "a.py", "*.{py,ts}", "{a,b}*", ".*", "é+,-", "[ab]*"]
+)
+@pytest.mark.parametrize("depth", ["", "./", "**/", "src/", "src/**/"])
+async def test_a_glob_of_names_finds_what_any_other_would(
+    files: Files, name: str, depth: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    files.make({".gitignore": "b.*\n!b.ts\ndist/\n"})
+    folders = ["", "src/", "src/deep/", "dist/", "a.py.d/", ".d/"]
+    files.make(hits(*(f + n for f in folders for n in ("a.py", "b.py", "b.ts", ".e", "é+,-"))))
+    found = await seen(files, depth + name)
+    assert found
+    monkeypatch.setattr(search, "_BY_NAME", re.compile("(?!)"))
+    assert await seen(files, depth + name) == found
+
+
 async def test_a_workspace_that_an_outer_repository_ignores_is_searched(files: Files) -> None:
     files.make({".git/HEAD": "", ".gitignore": "*", "inner/a": "hit\n"})
     assert await seen(Files(files.root / "inner")) == ["a"]
@@ -136,7 +154,8 @@ async def test_protected_files_are_never_seen(files: Files, name: str) -> None:
 async def test_the_order_is_by_name_then_line(
     files: Files, sorted_in_memory: int, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(grep, "_SORTED_IN_MEMORY", sorted_in_memory)
+    for tool in grep, glob_tool:
+        monkeypatch.setattr(tool, "_SORTED_IN_MEMORY", sorted_in_memory)
     names = ["B", "a/z", "a-b", "a.b/c", *(f"m/{n:02}" for n in range(30)), "é"]
     files.make(dict.fromkeys(reversed(names), "hit\n" * 11))
     expected = [f"{name}:{line}:hit" for name in names for line in range(1, 12)]

@@ -7,10 +7,12 @@ from functools import partial
 
 from toolwave.dispatcher.builtin.files.base import FileTool, object_schema
 from toolwave.dispatcher.builtin.files.ripgrep import Ripgrep
-from toolwave.dispatcher.builtin.files.search import Search, Selection, report
+from toolwave.dispatcher.builtin.files.search import Found, Search, Selection, in_order, report
 from toolwave.dispatcher.builtin.files.threads import Stop
 from toolwave.dispatcher.output.spool import Spool
 from toolwave.dispatcher.tool import Arguments, Effect, Outcome, Prepared, ToolSpec
+
+_SORTED_IN_MEMORY = 50_000
 
 
 class Glob(FileTool):
@@ -45,8 +47,12 @@ def _glob(selection: Selection, spool: Spool, stop: Stop) -> Outcome:
 def _paths(search: Search) -> Generator[bytes]:
     if not search.begin():
         return
-    paths = search.run(["--files", "--sort=path"], b"\0")
-    for folder, prefix, results in search.by_folder((path, b"") for path in paths):
+
+    def walk(*more: str) -> Generator[Found]:
+        with closing(search.run(["--files", *more], b"\0")) as paths:
+            yield from ((path, b"") for path in paths)
+
+    for folder, prefix, results in search.by_folder(in_order(walk, _SORTED_IN_MEMORY)):
         for name, _ in results:
             if os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False):
                 yield prefix + name

@@ -12,7 +12,7 @@ from operator import itemgetter
 
 from toolwave.dispatcher.builtin.files.base import FileTool, object_schema
 from toolwave.dispatcher.builtin.files.ripgrep import PATTERN_BYTES, Ripgrep
-from toolwave.dispatcher.builtin.files.search import Found, Search, Selection, path_order, report
+from toolwave.dispatcher.builtin.files.search import Found, Search, Selection, in_order, report
 from toolwave.dispatcher.builtin.files.threads import Stop
 from toolwave.dispatcher.builtin.files.workspace import Location, system_bytes
 from toolwave.dispatcher.output.spool import Spool
@@ -81,7 +81,13 @@ def _in_file(location: Location, ripgrep: Ripgrep, flags: list[str]) -> Lines:
 def _in_folder(search: Search, ripgrep: Ripgrep, flags: list[str]) -> Lines:
     if not search.begin():
         return
-    for folder, prefix, results in search.by_folder(_in_order(search, flags)):
+
+    def walk(*more: str) -> Generator[Found]:
+        with closing(search.run([*flags, *more], b"\n")) as records:
+            yield from _parse(records)
+
+    found = in_order(walk, _SORTED_IN_MEMORY, f"--max-count={_SORTED_IN_MEMORY}")
+    for folder, prefix, results in search.by_folder(found):
         for name, matches in groupby(results, itemgetter(0)):
             try:
                 file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
@@ -93,15 +99,6 @@ def _in_folder(search: Search, ripgrep: Ripgrep, flags: list[str]) -> Lines:
                     yield _line(prefix + name, match)
             finally:
                 os.close(file)
-
-
-def _in_order(search: Search, flags: list[str]) -> Iterable[Found]:
-    # Ripgrep sorts only on one thread, so search on all and sort here unless there is too much.
-    with closing(search.run([*flags, f"--max-count={_SORTED_IN_MEMORY}"], b"\n")) as records:
-        found = list(islice(_parse(records), _SORTED_IN_MEMORY))
-    if len(found) < _SORTED_IN_MEMORY:
-        return sorted(found, key=lambda result: path_order(result[0]))
-    return _parse(search.run([*flags, "--sort=path"], b"\n"))
 
 
 def _confirmed(file: int, matches: Iterable[bytes], ripgrep: Ripgrep, flags: list[str]) -> Lines:

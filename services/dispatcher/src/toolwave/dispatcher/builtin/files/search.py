@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -20,6 +20,7 @@ MAX_RESULTS = 200_000
 
 _LITERAL_FOLDERS = re.compile(r"(?!!)(?:[^*?\[{\\/]*/)*")
 _EVERYTHING = ("**/*", "**/**", "/**", "/**/*")
+_BY_NAME = re.compile(r"(?:(?P<anywhere>/?\*\*/)|/)(?P<name>(?!.*\*\*)[\w.*?{},+-]+)")
 _DETOUR_DEPTH = 4
 _DETOUR_LETTERS = 6
 _HAS_PROC = os.path.isdir("/proc/self/fd")
@@ -62,6 +63,7 @@ class Search(ExitStack):
         self._ripgrep = ripgrep
         self._cwd = ""
         self._ignoring: list[str] = []
+        self._may_be_ignored = False
 
     def begin(self) -> bool:
         """Open the folder. Return False if it is one that the glob names and there is none."""
@@ -78,8 +80,14 @@ class Search(ExitStack):
 
     def run(self, arguments: Sequence[str], separator: bytes) -> Generator[bytes]:
         """Run ripgrep on the selected files. Pass what it finds through `by_folder`."""
-        glob = self._selection.glob
-        return self._walk([*arguments, *([f"--glob={glob}"] if glob else [])], separator)
+        glob, choice = self._selection.glob, []
+        if by_name := _BY_NAME.fullmatch(glob or ""):
+            # Unlike a glob, a type gives way to the ignore rules.
+            choice = [f"--type-add=wanted:{by_name['name']}", "--type=wanted"]
+            choice += [] if by_name["anywhere"] else ["--max-depth=1"]
+        elif glob:
+            choice, self._may_be_ignored = [f"--glob={glob}"], True
+        return self._walk([*arguments, *choice], separator)
 
     def by_folder(self, found: Iterable[Found]) -> Iterator[tuple[int, bytes, Iterator[Found]]]:
         """Group results in `path_order`: a folder's descriptor, its prefix to show, its results.
@@ -88,7 +96,7 @@ class Search(ExitStack):
         shows only what it also finds through the descriptor.
         """
         start = self._selection.start
-        kept = self._not_ignored(found) if self._selection.glob else found
+        kept = self._not_ignored(found) if self._may_be_ignored else found
         for inner, results in groupby(kept, lambda result: result[0].rpartition(b"/")[0]):
             folder = Location(start.workspace, start.given, start.path / os.fsdecode(inner))
             with ExitStack() as stack:
@@ -142,6 +150,18 @@ class Search(ExitStack):
 def path_order(path: bytes) -> bytes:
     """The key by which ripgrep's `--sort=path` orders files: name by name."""
     return path.replace(b"/", b"\0")
+
+
+def in_order(walk: Callable[..., Generator[Found]], most: int, *unsorted: str) -> Iterable[Found]:
+    """Ripgrep sorts only on one thread, so walk on all and sort here, unless `most` are found.
+
+    `walk` takes more flags, and gets `unsorted` for the first try.
+    """
+    with closing(walk(*unsorted)) as results:
+        found = list(islice(results, most))
+    if len(found) < most:
+        return sorted(found, key=lambda result: path_order(result[0]))
+    return walk("--sort=path")
 
 
 def report(lines: Iterator[bytes], nothing: str, ripgrep: Ripgrep, spool: Spool) -> Outcome:
