@@ -155,3 +155,13 @@ def test_grpcurl_runs_a_batch_by_reflection_alone(server, token):
     done = grpcurl("-d", json.dumps({"batch": {"run_tools_json": batch}}), *method)
     assert json.loads(done.stdout)["results"][1]["text"] == "hello"
     assert "InvalidArgument" in grpcurl("-d", "{}", *method).stderr
+
+
+def test_a_client_leaves_nothing_behind_for_the_next_event_loop(server, caplog):
+    async def once():
+        async with Dispatcher(server.address) as dispatcher:
+            assert (await dispatcher.run_tools(steps(write("a", "1"))))["ok"]
+
+    for _ in range(40):
+        asyncio.run(once())
+    assert not caplog.records

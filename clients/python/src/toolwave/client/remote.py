@@ -15,6 +15,7 @@ from toolwave.wire.outbox import Outbox
 from toolwave.wire.tls import Tls
 
 _LAST_READS_S = 10
+_FAREWELL_S = 0.5
 
 
 class RemoteLink:
@@ -23,6 +24,7 @@ class RemoteLink:
         self._stub = DispatcherStub(self._channel.grpc)
         self._metadata = self._channel.metadata
         self._tasks: list[asyncio.Task[None]] = []
+        self._filled, self._closing = asyncio.Event(), False
 
     async def open(self) -> None:
         """gRPC connects on first use."""
@@ -32,7 +34,7 @@ class RemoteLink:
         receive: Callable[[pb.ConnectResponse], None],
         ended: Callable[[ToolwaveError], None],
     ) -> Outbox[pb.ConnectRequest]:
-        filled = asyncio.Event()
+        filled = self._filled
         outbox = Outbox(pb.ConnectRequest, filled.set)
         call: Any = self._stub.Connect(metadata=self._metadata)
 
@@ -42,6 +44,9 @@ class RemoteLink:
                 # A write to a stream that was refused would replace its status with INTERNAL.
                 accepted = await call.initial_metadata()
                 while accepted and await filled.wait():
+                    if self._closing:
+                        await call.done_writing()
+                        return
                     filled.clear()
                     for message in outbox.take():
                         await call.write(message)
@@ -73,6 +78,11 @@ class RemoteLink:
             return await self._stub.ReadOutput(request, metadata=self._metadata)
 
     async def close(self) -> None:
+        # gRPC finishes a cancelled call later, and prints a traceback if its loop has gone by then.
+        self._closing = True
+        self._filled.set()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_FAREWELL_S)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
