@@ -6,7 +6,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import pydantic
 import pytest
@@ -53,6 +53,34 @@ async def test_the_schema_and_the_arguments_follow_the_signature(connect):
     assert statuses(result) == ["ok", "invalid", "invalid"]
     assert texts(result)[0] == '{"for":"ann","id":"c0","in":"Oslo","year":2030,"c":1}'
     assert (await d.plan(turn=turn))[0].reads == ["weather:Oslo"]
+
+
+async def test_only_an_arguments_type_must_exist_at_run_time(connect):
+    if TYPE_CHECKING:
+        from decimal import Decimal
+
+        from toolwave import client
+
+    def plain(ctx: Context[Decimal], place: Place) -> Decimal:
+        return f"{ctx.value} {place.city}"
+
+    def optional(place: Place, ctx: Context[Decimal] | None = None):
+        return plain(ctx, place)
+
+    def unimported(ctx: client.Context[Decimal], place: Place):
+        return plain(ctx, place)
+
+    def quoted(ctx: "Context[Decimal]", place: "Place"):  # noqa: UP037
+        return plain(ctx, place)
+
+    def priced(price: Decimal): ...
+
+    functions = plain, optional, unimported, quoted
+    turn = chat(*((each.__name__, {"place": {"city": "Oslo"}}) for each in functions))
+    result = await (await connect(*functions)).run_batch(turn=turn, context=1)
+    assert texts(result) == ["1 Oslo"] * 4
+    with pytest.raises(ToolwaveError, match=r"'priced' cannot be registered.*Decimal"):
+        await connect(priced)
 
 
 async def test_sync_tools_overlap_and_see_the_callers_variables(connect):

@@ -4,7 +4,8 @@ import inspect
 import re
 import types
 import typing
-from collections.abc import Callable
+from annotationlib import Format, ForwardRef
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Annotated, Any, NotRequired, TypedDict
 
@@ -23,18 +24,24 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 def context_parameter(function: Callable[..., Any]) -> str | None:
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in _parameters(function).items():
         if _is_context(parameter.annotation):
             return name
     return None
 
 
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """In `Context[User]`, or in the result's type, a name may be known only to a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+
+
 def _is_context(hint: object) -> bool:
-    # Text is not evaluated: in `Context[User]`, User may be known only to a type checker.
+    if isinstance(hint, ForwardRef):
+        hint = hint.__forward_arg__
     if isinstance(hint, str):
         return bool(_CONTEXT_TEXT.match(hint))
     origin = typing.get_origin(hint) or hint
-    wraps = origin in (Annotated, typing.Union, types.UnionType)
+    wraps = origin in (Annotated, types.UnionType)
     return origin is Context or (wraps and any(map(_is_context, typing.get_args(hint))))
 
 
@@ -45,7 +52,7 @@ def describe(function: Callable[..., Any]) -> tuple[dict[str, Any], Callable[[st
     inner = inspect.unwrap(getattr(function, "func", function))
     fields: dict[str, Any] = {}
     extra: Any = "forbid"
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in _parameters(function).items():
         if parameter.kind is parameter.VAR_KEYWORD:
             extra = "allow"
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
