@@ -4,9 +4,9 @@ An agent is timed from its scripted model's reply to its next request, so all th
 in a turn counts. A bare `ToolNode` is timed alone, without the graph around it, and then for three
 turns of the event loop, in which the dispatcher ends its batch. The dispatcher is in process.
 
-Where each call writes a file of its own, the dispatcher releases each one. Reads, and a lone call,
-cannot conflict and never reach it. pydantic-ai copies its context for every hook of any
-capability, so it is also timed with one that does nothing.
+Each call reads or writes a file of its own, and no batch is needed; or the last call writes the
+first one's file, and the dispatcher releases each call. pydantic-ai copies its context for every
+hook of any capability, so it is also timed with one that does nothing.
 
 The rivals take turns. An overhead is the median ratio of neighbouring runs.
 """
@@ -163,11 +163,12 @@ FRAMEWORKS: dict[str, Callable[[Calls, Effects | None], Turn]] = {
 
 
 async def measure() -> None:
-    header("framework", "calls", "alone", "writes", "reads", "an empty capability")
+    header("framework", "calls", "alone", "reads", "writes", "one conflict", "an empty capability")
     for name, made in FRAMEWORKS.items():
         for count, rounds in SIZES:
             calls = [("noop", {"n": n}) for n in range(count)]
-            turns = [made(calls, effects) for effects in (None, WRITES, READS)]
+            turns = [made(calls, effects) for effects in (None, READS, WRITES)]
+            turns.append(made([*calls[:-1], calls[0]], WRITES))
             if made is pydantic_agent:
                 turns.append(pydantic_agent(calls, None, Empty()))
             samples: list[list[float]] = [[] for _ in turns]
@@ -182,7 +183,7 @@ async def measure() -> None:
                 statistics.median(map(float.__truediv__, times, alone, strict=True))
                 for times in others
             ]
-            added = [f"{ratio - 1:+.1%}" for ratio in ratios] + [""] * (3 - len(ratios))
+            added = [f"{ratio - 1:+.1%}" for ratio in ratios] + [""] * (4 - len(ratios))
             row([name, f"{count:,}", ms(statistics.median(alone) * 1000), *added])
 
 

@@ -101,6 +101,17 @@ def test_calls_that_do_not_conflict_overlap(run, folder):
     assert run(Files(folder).tools, calls, EFFECTS) == ["met", "met"]
 
 
+@pytest.mark.parametrize("other", ["a/b", "./a/../a/b", "{folder}/a/b", "a", "~/x", None, "\ud800"])
+async def test_a_write_waits_however_its_rival_names_the_file(folder, other):
+    gate = Gate(EFFECTS, folder=folder)
+    paths = [other and other.format(folder=folder), "a/b"]
+    calls = [gate.call(f"c{n}", "write", {"path": path}) for n, path in enumerate(paths)]
+    turn = gate.turn(calls)
+    assert await turn.wait(calls[0]) is None
+    turn.end(calls[0], "failed")
+    assert (await turn.wait(calls[1])).text.startswith(SKIPPED)
+
+
 def test_a_tool_that_declares_nothing_runs_alone(run, folder):
     calls = [write("a"), ("command", {"line": "sleep 0.05; cp a b"}), read("b")]
     assert run(Files(folder).tools, calls, EFFECTS) == ["written", "0", "text"]

@@ -13,7 +13,9 @@ import msgspec
 from toolwave.adapters.releaser import Releaser
 from toolwave.adapters.turn import Call, Turn
 from toolwave.client import Tls, Tool
+from toolwave.client.dispatcher import folder_text
 from toolwave.client.link import require_local
+lazy from toolwave.local.conflicts import Conflicts
 
 
 class Effect(TypedDict, total=False):
@@ -74,6 +76,10 @@ class Gate:
             reads, writes = tool.hosted.declaration.reads, tool.hosted.declaration.writes
             fields = [field for each in (*reads, *writes) for field in _FIELD.findall(each)]
             self._declared[name] = alias, fields, bool(reads and not writes)
+        declarations = (tool.hosted.declaration for tool in self._tools)
+        self._conflicts = None if self._remote else Conflicts(declarations)
+        folder = options.get("folder")
+        self._folder = self._options["folder"] = os.path.realpath(folder) if folder else None
         self._releasers: dict[asyncio.AbstractEventLoop, tuple[Releaser, object]] = {}
 
     def call(self, call_id: str | None, name: str, arguments: object) -> Call:
@@ -92,9 +98,16 @@ class Gate:
     def turn(self, calls: list[Call], *, blocking: bool = False) -> Turn:
         """`blocking` is for calls that wait in threads, and not on the running loop."""
         # Waking another thread costs more than the rest of a turn, but grpc.aio wants one loop.
-        if blocking or self._remote:
-            return Turn(calls, self._releaser, _background_loop(), self._remote)
-        return Turn(calls, self._releaser, asyncio.get_running_loop(), remote=False)
+        home = _background_loop() if blocking or self._remote else asyncio.get_running_loop()
+        return Turn(calls, self._releaser, home, self._remote, free=self._free(calls))
+
+    def _free(self, calls: list[Call]) -> bool:
+        """If no two calls conflict, none waits or is skipped, and the dispatcher is not needed."""
+        if len(calls) == 1 or all(call.read_only for call in calls):
+            return True
+        return self._conflicts is not None and self._conflicts.none_among(
+            [(call.alias, call.arguments) for call in calls], folder_text(self._folder)
+        )
 
     async def _releaser(self) -> Releaser:
         loop = asyncio.get_running_loop()

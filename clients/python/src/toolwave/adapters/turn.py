@@ -55,7 +55,10 @@ class Turn:
         releaser: Callable[[], Awaitable[Releaser]],
         home: asyncio.AbstractEventLoop,
         remote: bool,
+        *,
+        free: bool,
     ) -> None:
+        """`free` says that no two of `calls` conflict."""
         self.calls, self._releaser, self._home, self._remote = calls, releaser, home, remote
         self._batch: OpenBatch | None = None
         self._submission = self._submitted = 0
@@ -64,7 +67,7 @@ class Turn:
         self._causes: list[Call] = []
         self._probing = self._closed = self._few_slots = False
         self._results_sent = 0
-        if len(calls) == 1 or all(call.read_only for call in calls):  # Nothing can conflict.
+        if free:
             for call in calls:
                 call.verdict = True
         else:

@@ -151,7 +151,7 @@ class Dispatcher:
         request = pb.PlanBatchRequest(
             batch=batch_request(turn, steps, tasks, options, pb.Batch()),
             tools=[tool.declaration for tool in self._tools.values()],
-            folder=_folder_text(self._folder),
+            folder=folder_text(self._folder),
         )
         response = await (await self._opened().live()).link.plan_batch(request)
         return [PlannedCall.of(call) for call in response.calls]
@@ -167,7 +167,7 @@ class Dispatcher:
     async def _run(
         self, turn: object, steps: object, tasks: object, options: RunOptions, *, answer_only: bool
     ) -> pb.RunBatchResponse:
-        start = pb.StartBatch(folder=_folder_text(self._folder))
+        start = pb.StartBatch(folder=folder_text(self._folder))
         request = batch_request(turn, steps, tasks, options, start.batch)
         request.answer_only = answer_only
         attempts = Attempts(self._opened(), start, options, self._reconnect_s)
@@ -190,5 +190,5 @@ class Dispatcher:
         return RemoteLink(self._address, self._token, self._tls)
 
 
-def _folder_text(folder: str | None) -> str:
+def folder_text(folder: str | None) -> str:
     return os.fsencode(folder or os.getcwd()).decode(errors="replace")
