@@ -6,10 +6,12 @@ EXAMPLE := ../../examples/go
 stubs: ## Regenerate toolwavepb from protos/
 	$(BUF) generate
 
-lint: ## Check the format, vet, and check that the stubs and module files are current
+lint: ## Check the format, vet, look for outdated idioms, and check that the stubs and module files are current
 	gofmt -d . $(EXAMPLE)
 	go vet ./...
 	go -C $(EXAMPLE) vet ./...
+	go fix -diff ./...
+	go -C $(EXAMPLE) fix -diff ./...
 	go mod tidy -diff
 	go -C $(EXAMPLE) mod tidy -diff
 	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && $(BUF) generate --output "$$out" && \

@@ -90,10 +90,10 @@ func (b *Budget) before(ctx context.Context, request *pb.ModelRequest, post func
 	if !usable {
 		return nil
 	}
-	checked := try(ctx, b, b.client.CheckBudget, &pb.CheckBudgetRequest{Request: request})
+	checked := b.try(ctx, b.client.CheckBudget, &pb.CheckBudgetRequest{Request: request})
 	b.logTrips(checked.GetStanding())
 	for asked := (&pb.CompactRequest{Request: request}); checked.GetCompact(); {
-		step := try(ctx, b, b.client.Compact, asked)
+		step := b.try(ctx, b.client.Compact, asked)
 		if step == nil {
 			break
 		}
@@ -118,7 +118,7 @@ func (b *Budget) after(record *pb.RecordRequestRequest) {
 	done := make(chan struct{})
 	b.records[done] = record.Request.Session
 	go func() {
-		try(context.Background(), b, b.client.RecordRequest, record)
+		b.try(context.Background(), b.client.RecordRequest, record)
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		delete(b.records, done)
@@ -147,8 +147,8 @@ func (b *Budget) awaitRecords(ctx context.Context, session *string) {
 }
 
 // try returns nil if the RPC fails, and logs the first of a run of failures.
-func try[Request, Response any](
-	ctx context.Context, b *Budget,
+func (b *Budget) try[Request, Response any](
+	ctx context.Context,
 	rpc func(context.Context, *Request, ...grpc.CallOption) (*Response, error), request *Request,
 ) *Response {
 	limited, stop := context.WithTimeout(ctx, budgetDeadline)

@@ -146,17 +146,17 @@ func (d *Dispatcher) Run(ctx context.Context, input Input, options *RunOptions) 
 // RunTurn runs the calls in a model's reply, which is anything that [Turn] takes, or [Events] or
 // [SSE]. It returns the messages to append: the assistant's own, then the results.
 func (d *Dispatcher) RunTurn(ctx context.Context, reply any, options *RunOptions) ([]json.RawMessage, error) {
-	return answer[[]json.RawMessage](d.run(ctx, Turn(reply), options, true))
+	return d.answer[[]json.RawMessage](ctx, Turn(reply), options)
 }
 
 // RunTools runs a list of [Step], or all the arguments of run_tools.
 func (d *Dispatcher) RunTools(ctx context.Context, steps any, options *RunOptions) (*StepsResult, error) {
-	return answer[*StepsResult](d.run(ctx, Steps(steps), options, true))
+	return d.answer[*StepsResult](ctx, Steps(steps), options)
 }
 
 // RunParallel gives a list of [Task], or all the arguments of run_parallel, to sub-agents.
 func (d *Dispatcher) RunParallel(ctx context.Context, tasks any, options *RunOptions) (*StepsResult, error) {
-	return answer[*StepsResult](d.run(ctx, Tasks(tasks), options, true))
+	return d.answer[*StepsResult](ctx, Tasks(tasks), options)
 }
 
 // Plan says in which wave each call would run, and why it waits. It runs nothing.
@@ -219,8 +219,9 @@ func (d *Dispatcher) start(ctx context.Context, input Input, options *RunOptions
 	return &pb.StartBatch{Batch: request, Folder: folder}, err
 }
 
-func answer[T any](response *pb.RunBatchResponse, err error) (T, error) {
+func (d *Dispatcher) answer[T any](ctx context.Context, input Input, options *RunOptions) (T, error) {
 	var decoded T
+	response, err := d.run(ctx, input, options, true)
 	if err != nil {
 		return decoded, err
 	}

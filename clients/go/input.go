@@ -5,6 +5,8 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"encoding/json/jsontext"
+	jsonv2 "encoding/json/v2"
 	"io"
 	"iter"
 	"math"
@@ -254,11 +256,8 @@ func batchTooLarge() *Error {
 	return refuse(ErrTooLarge, "the batch is larger than the limit of 64 MiB for a message; split it")
 }
 
-// A model reads this JSON, so `<`, `>` and `&` stay as they are.
+// A model reads this JSON, so `<`, `>` and `&` stay as they are. The rest is as in encoding/json,
+// for which the caller's types are written.
 func marshal(value any) ([]byte, error) {
-	var buffer bytes.Buffer
-	encoder := json.NewEncoder(&buffer)
-	encoder.SetEscapeHTML(false)
-	err := encoder.Encode(value)
-	return bytes.TrimSuffix(buffer.Bytes(), []byte("\n")), err
+	return jsonv2.Marshal(value, json.DefaultOptionsV1(), jsontext.EscapeForHTML(false))
 }

@@ -363,8 +363,8 @@ type Batch_TurnJson struct {
 type Batch_RunToolsJson struct {
 	// The arguments of the `run_tools` tool, with 1 to 32 steps:
 	//
-	//	{"steps": [{"tool": "bash", "arguments": {"command": "make"}, "label": "build"},
-	//	           {"tool": "read", "arguments": {"file_path": "out.txt"}, "after": "build"}]}
+	//   {"steps": [{"tool": "bash", "arguments": {"command": "make"}, "label": "build"},
+	//              {"tool": "read", "arguments": {"file_path": "out.txt"}, "after": "build"}]}
 	//
 	// `after` is an earlier step's 0-based index or label, or a list of them. Beside `steps`:
 	// `maxParallel` (8), `stopOnError` (true), `stepTimeoutMs` (60,000), `totalTimeoutMs`
@@ -712,12 +712,12 @@ type CallResult struct {
 	ExitCode *int32 `protobuf:"varint,10,opt,name=exit_code,json=exitCode,proto3,oneof" json:"exit_code,omitempty"`
 	// Set where the dispatcher, not the tool, wrote the error:
 	//
-	//	FailFastSkippedError  SKIPPED_AFTER_FAILURE
-	//	InvalidCallError      INVALID_CALL
-	//	DeniedError           DENIED
-	//	TimeoutError          TIMED_OUT
-	//	CancelledError        CANCELLED
-	//	HostLostError         HOST_LOST
+	//   FailFastSkippedError  SKIPPED_AFTER_FAILURE
+	//   InvalidCallError      INVALID_CALL
+	//   DeniedError           DENIED
+	//   TimeoutError          TIMED_OUT
+	//   CancelledError        CANCELLED
+	//   HostLostError         HOST_LOST
 	ErrorName string `protobuf:"bytes,11,opt,name=error_name,json=errorName,proto3" json:"error_name,omitempty"`
 	ErrorCode string `protobuf:"bytes,12,opt,name=error_code,json=errorCode,proto3" json:"error_code,omitempty"`
 	// The index of the call for which this one was skipped or interrupted.

@@ -67,15 +67,15 @@ type DispatcherClient interface {
 	PlanBatch(ctx context.Context, in *PlanBatchRequest, opts ...grpc.CallOption) (*PlanBatchResponse, error)
 	// One long stream for many batches, whose tools may live in the caller's process.
 	//
-	//	client                           server
-	//	register           ->            (once, first)
-	//	                   <-  registered          (or the stream ends with INVALID_TOOL)
-	//	starts             ->
-	//	                   <-  approval_requests   (if the batch asked for them)
-	//	approvals          ->
-	//	                   <-  invocations         (run these now, concurrently)
-	//	results            ->
-	//	                   <-  ends                (exactly one for each start)
+	//   client                           server
+	//   register           ->            (once, first)
+	//                      <-  registered          (or the stream ends with INVALID_TOOL)
+	//   starts             ->
+	//                      <-  approval_requests   (if the batch asked for them)
+	//   approvals          ->
+	//                      <-  invocations         (run these now, concurrently)
+	//   results            ->
+	//                      <-  ends                (exactly one for each start)
 	//
 	// Batches may overlap. Each message may carry many items; send all that are ready as one
 	// message, and handle a message's fields in the order of their numbers.
@@ -193,15 +193,15 @@ type DispatcherServer interface {
 	PlanBatch(context.Context, *PlanBatchRequest) (*PlanBatchResponse, error)
 	// One long stream for many batches, whose tools may live in the caller's process.
 	//
-	//	client                           server
-	//	register           ->            (once, first)
-	//	                   <-  registered          (or the stream ends with INVALID_TOOL)
-	//	starts             ->
-	//	                   <-  approval_requests   (if the batch asked for them)
-	//	approvals          ->
-	//	                   <-  invocations         (run these now, concurrently)
-	//	results            ->
-	//	                   <-  ends                (exactly one for each start)
+	//   client                           server
+	//   register           ->            (once, first)
+	//                      <-  registered          (or the stream ends with INVALID_TOOL)
+	//   starts             ->
+	//                      <-  approval_requests   (if the batch asked for them)
+	//   approvals          ->
+	//                      <-  invocations         (run these now, concurrently)
+	//   results            ->
+	//                      <-  ends                (exactly one for each start)
 	//
 	// Batches may overlap. Each message may carry many items; send all that are ready as one
 	// message, and handle a message's fields in the order of their numbers.
