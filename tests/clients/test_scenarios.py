@@ -132,3 +132,25 @@ async def test_mutual_tls_and_trace_context(play, start, tmp_path, monkeypatch):
     scenario = {"turn": turns.chat(("load", {})), "traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
     assert (await play(server.address, scenario))["ok"]
     assert f'"trace_id":"{"ab" * 16}"' in server.log
+
+
+@pytest.mark.parametrize(
+    ("named", "host", "error"),
+    [
+        ("localhost", "localhost", None),
+        ("127.0.0.1", "127.0.0.1", None),
+        ("127.0.0.2", "127.0.0.1", "UNAVAILABLE"),
+        ("localhost", "127.0.0.1", "UNAVAILABLE"),
+        # What the TypeScript client sends in its handshake with an IP address.
+        ("ip-address.invalid", "127.0.0.1", "UNAVAILABLE"),
+    ],
+)
+async def test_a_certificate_must_name_the_host(
+    play, start, tmp_path, monkeypatch, named, host, error
+):
+    own = pem_files(tmp_path, trustme.CA(), "server", named)
+    server = start("serve", "dispatcher", "--tls-cert", own.cert, "--tls-key", own.key)
+    monkeypatch.setenv("TOOLWAVE_TLS_CA", str(own.ca))
+    address = server.address.replace("127.0.0.1", host)
+    result = await play(address, {"turn": turns.chat(("load", {})), "reconnect_s": 0})
+    assert result.get("error") == error, result

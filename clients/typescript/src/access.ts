@@ -1,9 +1,10 @@
 // A server's address, and the token and TLS files that go with it.
 
 import { readFileSync } from "node:fs";
-import { isIPv4 } from "node:net";
+import { isIP, isIPv4 } from "node:net";
 import { homedir } from "node:os";
 import { join } from "node:path";
+import { checkServerIdentity } from "node:tls";
 import { type ChannelCredentials, credentials } from "@grpc/grpc-js";
 import { messageOf, ToolwaveError } from "./errors.js";
 
@@ -30,6 +31,18 @@ export function isLoopback(address: string): boolean {
     throw new ToolwaveError("INVALID_SETTING", `"${address}" is not an address; ${advice}`);
   }
   return host === "localhost" || host === "[::1]" || (isIPv4(host) && host.startsWith("127."));
+}
+
+/**
+ * The name for a TLS handshake with an IP address. grpc-js would send the address itself, which
+ * Node.js refuses, and cannot send none. The certificate is still checked against the address.
+ */
+export function standInName(address: string): string | undefined {
+  return isIP(hostOf(address)) ? "ip-address.invalid" : undefined;
+}
+
+function hostOf(address: string): string {
+  return address.replace(/^\[|\]?:\d+$/g, "");
 }
 
 /** The token that `toolwave serve` wrote is for this machine, and goes nowhere else. */
@@ -61,7 +74,9 @@ export function tlsCredentials({ address, tls }: Access): ChannelCredentials | u
     throw new ToolwaveError("INVALID_SETTING", problem);
   }
   try {
-    return credentials.createSsl(readPem(ca), readPem(key), readPem(cert));
+    return credentials.createSsl(readPem(ca), readPem(key), readPem(cert), {
+      checkServerIdentity: (_, shown) => checkServerIdentity(hostOf(address), shown),
+    });
   } catch (error) {
     const problem = `the TLS files cannot be used: ${messageOf(error)}; check their paths and format`;
     throw new ToolwaveError("INVALID_SETTING", problem);

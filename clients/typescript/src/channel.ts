@@ -2,7 +2,7 @@
 
 import { BinaryReader } from "@bufbuild/protobuf/wire";
 import * as grpc from "@grpc/grpc-js";
-import { type Access, findToken, isLoopback, tlsCredentials } from "./access.js";
+import { type Access, findToken, isLoopback, standInName, tlsCredentials } from "./access.js";
 import { type Reason, ToolwaveError } from "./errors.js";
 import { MAX_RESPONSE_BYTES } from "./limits.js";
 
@@ -43,6 +43,7 @@ export class Channel {
     this.#client = new grpc.Client(`dns:///${this.address}`, credentials, {
       "grpc.max_receive_message_length": MAX_RESPONSE_BYTES,
       "grpc.enable_http_proxy": Number(!isLoopback(this.address)),
+      "grpc.ssl_target_name_override": standInName(this.address),
       // A shared pool would make a new channel sit out an old one's reconnection delay.
       "grpc.use_local_subchannel_pool": 1,
       "grpc.enable_retries": 0,
