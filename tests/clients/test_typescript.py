@@ -58,17 +58,18 @@ async def test_the_example_from_a_fresh_clone_and_from_the_packed_package(shared
         shutil.copytree(ROOT / part, tmp_path / "clone" / part, ignore=unbuilt)
     example = tmp_path / "clone/examples/typescript"
     await run("npm", "install", cwd=example)
+    await run("node_modules/.bin/tsc", cwd=example)  # Node.js runs it without checking its types.
     done = await run("npm", "start", cwd=example, TOOLWAVE_ADDRESS=shared_server.address)
     assert statuses(done.stdout) == STATUSES
     assert "Not executed" in done.stdout
 
     (app := tmp_path / "app").mkdir()
     await run("npm", "pack", "--ignore-scripts", "--pack-destination", app)
-    shutil.copy(example / "build/turn.js", app / "turn.mjs")
+    shutil.copy(example / "turn.ts", app / "turn.mts")
     shutil.rmtree(tmp_path / "clone")
     (app / "package.json").write_text("{}")
     await run("npm", "install", *app.glob("*.tgz"), "zod@4", cwd=app)
-    done = await run("node", "turn.mjs", cwd=app)
+    done = await run("node", "turn.mts", cwd=app)
     assert (statuses(done.stdout), done.stderr) == (STATUSES, "")
 
 

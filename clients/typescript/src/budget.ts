@@ -112,7 +112,7 @@ export class Budget implements AsyncDisposable {
   }
 
   async #recorded(session?: string): Promise<void> {
-    const waited = [...this.#records].filter(([, name]) => (session ?? name) === name);
+    const waited = this.#records.entries().filter(([, name]) => (session ?? name) === name);
     await Promise.all(waited.map(([sent]) => sent));
   }
 

@@ -90,7 +90,7 @@ export function tapped(options: FetchOptions, tap: Tap): typeof fetch {
 async function bodyOf({ body }: RequestInit, given?: Request): Promise<Uint8Array | undefined> {
   if (typeof body === "string") return Buffer.from(body);
   if (body) return body instanceof Uint8Array ? body : undefined;
-  return given && new Uint8Array(await given.clone().arrayBuffer());
+  return given?.clone().bytes();
 }
 
 function described({ status, headers }: Response) {

@@ -5,7 +5,7 @@ import type { Readable, Writable } from "node:stream";
 import { createInterface } from "node:readline";
 import type { Access } from "./access.js";
 import { ToolwaveError } from "./errors.js";
-import { deferred, within } from "./waiting.js";
+import { within } from "./waiting.js";
 
 export type Log = (line: string) => void;
 
@@ -79,7 +79,7 @@ export class LocalServer implements AsyncDisposable {
     });
     child.unref();
     for (const pipe of [child.stdin, child.stderr]) (pipe as unknown as Socket).unref();
-    const access = deferred<Access | ToolwaveError>();
+    const access = Promise.withResolvers<Access | ToolwaveError>();
     let early: string[] | undefined = [];
     createInterface(child.stderr).on("line", (line) => {
       const address = /listening on (\S+)/.exec(line)?.[1];
@@ -96,7 +96,7 @@ export class LocalServer implements AsyncDisposable {
       const problem = `cannot run the program "${program}" (${error.message}); ${advice}`;
       access.resolve(new ToolwaveError("INVALID_SETTING", problem));
     });
-    const ended = deferred();
+    const ended: PromiseWithResolvers<void> = Promise.withResolvers();
     const gone = () => {
       if (this.#started?.child === child) this.#started = undefined;
       ended.resolve();

@@ -1,13 +1,12 @@
 import * as pb from "./generated/toolwave/v1/dispatcher.js";
 import { checkSize } from "./limits.js";
 import { asJson } from "./requests.js";
-import { deferred } from "./waiting.js";
 
 /** Reads a model's streamed turn, and keeps it in case the batch must be sent again. */
 export class ModelStream {
   /** What the model's stream threw. */
   fault: { error: unknown } | undefined;
-  readonly #over = deferred();
+  readonly #over: PromiseWithResolvers<void> = Promise.withResolvers();
   readonly #events: string[] = [];
   readonly #sse: Uint8Array[] = [];
   #more = true;

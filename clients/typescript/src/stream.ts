@@ -8,7 +8,6 @@ import { Outbox } from "./outbox.js";
 import type { Reply } from "./replies.js";
 import { inputBytes } from "./requests.js";
 import { progress } from "./results.js";
-import { deferred } from "./waiting.js";
 
 const CANCEL_PATIENCE_MS = 10_000;
 
@@ -21,8 +20,8 @@ export type Outcome = pb.RunBatchResponse | ToolwaveError;
 export class Stream {
   readonly outbox: Outbox;
   readonly calls = new Map<number, Call>();
-  readonly registered = deferred<pb.ListToolsResponse | ToolwaveError>();
-  readonly closed = deferred();
+  readonly registered = Promise.withResolvers<pb.ListToolsResponse | ToolwaveError>();
+  readonly closed: PromiseWithResolvers<void> = Promise.withResolvers();
   store = "";
   /** Why the stream ended. */
   failure: ToolwaveError | undefined;
