@@ -11,6 +11,7 @@ import pytest
 from tests.components import installed
 from tests.dispatcher.turns import chat, read, statuses, step, steps, texts, write
 from tests.processes import TOOLWAVE, toolwave
+from tests.shell.harness import until
 from toolwave.client import Dispatcher
 
 each_transport = pytest.mark.parametrize("transport", ["stdio", "http"])
@@ -22,12 +23,6 @@ def call(name, **arguments):
 
 def names(d):
     return [tool.name for tool in d.listing.tools]
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.02)
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http", "resumable"])

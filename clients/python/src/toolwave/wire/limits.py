@@ -13,6 +13,9 @@ MAX_RESPONSE_BYTES = 256 * 2**20
 MAX_PAYLOAD_BYTES = MAX_REQUEST_BYTES - 2**16
 """The most that one item may hold, leaving room for the message around it."""
 
+UTF8_WIDEST = 4
+"""The most bytes for one character."""
+
 KEEPALIVE = (
     ("grpc.keepalive_time_ms", 15_000),
     ("grpc.keepalive_timeout_ms", 15_000),

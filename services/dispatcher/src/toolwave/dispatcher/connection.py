@@ -12,9 +12,9 @@ from toolwave.dispatcher.service import DispatcherService
 from toolwave.dispatcher.toolbox import Entry, Toolbox, hosted_entries
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.limits import UTF8_WIDEST
 from toolwave.wire.outbox import Outbox
 
-_UTF8_WIDEST = 4
 _DECLARED_COPIES = 3
 """A schema is kept parsed and compiled."""
 
@@ -91,7 +91,7 @@ class Connection:
     def report(self, batch: Batch, call: Call) -> None:
         if not batch.inner:
             text = closing.preview(batch, call) if call.status else ""
-            self.outbox.message(len(text) * _UTF8_WIDEST).progress.add(
+            self.outbox.message(len(text) * UTF8_WIDEST).progress.add(
                 batch_key=batch.origin.caller_key,
                 index=call.index,
                 started=call.started,
@@ -110,7 +110,7 @@ class Connection:
 
     def _send_call(self, batch: Batch, call: Call, for_approval: bool) -> None:
         arguments_json = call.arguments_json or jsontext.dumps(call.arguments)
-        message = self.outbox.message(len(arguments_json) * _UTF8_WIDEST)
+        message = self.outbox.message(len(arguments_json) * UTF8_WIDEST)
         item = (message.approval_requests if for_approval else message.invocations).add()
         item.call_key = batch.key + call.index
         item.batch_key = batch.origin.caller_key

@@ -5,12 +5,13 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator
 
+from toolwave.wire.limits import UTF8_WIDEST
+
 KEPT_BYTES = 64 * 2**20
 """How much of one call's output is kept. Past that, its middle is dropped."""
 
 _TAIL_BYTES = 2**20
 _MEMORY_BYTES = 2**18
-_UTF8_WIDEST = 4
 
 
 def clean(text: str) -> str:
@@ -50,11 +51,11 @@ class Spool:
     def head(self, chars: int) -> str:
         self._finish()
         self._file.seek(0)
-        return self._file.read(chars * _UTF8_WIDEST).decode(errors="ignore")[:chars]
+        return self._file.read(chars * UTF8_WIDEST).decode(errors="ignore")[:chars]
 
     def tail(self, chars: int) -> str:
         self._finish()
-        self._file.seek(max(0, self._bytes - chars * _UTF8_WIDEST))
+        self._file.seek(max(0, self._bytes - chars * UTF8_WIDEST))
         return self._file.read().decode(errors="ignore")[-chars:]
 
     def chunks(self) -> Iterator[str]:
