@@ -4,23 +4,29 @@ import inspect
 import re
 import types
 import typing
-from annotationlib import Format, ForwardRef
+from annotationlib import Format, ForwardRef, call_evaluate_function
 from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired, TypeAliasType, TypedDict
 
 import pydantic
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core.core_schema import DataclassSchema
 
 from toolwave.client.calls import Context
 
 _CONTEXT_TEXT = re.compile(r"""(['"]|None \| |[\w.]*(Optional|Annotated)\[)*([\w.]+\.)?Context\b""")
 
 
-class _WithoutTitles(GenerateJsonSchema):
+class _ForModels(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
         return False  # A title only repeats the name, at a cost in every prompt.
+
+    def dataclass_schema(self, schema: DataclassSchema) -> JsonSchemaValue:
+        if issubclass(schema["cls"], Context):
+            raise TypeError("the model would supply a Context; give it one parameter of its own")
+        return super().dataclass_schema(schema)
 
 
 def context_parameter(function: Callable[..., Any]) -> str | None:
@@ -41,6 +47,8 @@ def _is_context(hint: object) -> bool:
     if isinstance(hint, str):
         return bool(_CONTEXT_TEXT.match(hint))
     origin = typing.get_origin(hint) or hint
+    if isinstance(origin, TypeAliasType):
+        return _is_context(call_evaluate_function(origin.evaluate_value, Format.FORWARDREF))
     wraps = origin in (Annotated, types.UnionType)
     return origin is Context or (wraps and any(map(_is_context, typing.get_args(hint))))
 
@@ -61,7 +69,7 @@ def describe(function: Callable[..., Any]) -> tuple[dict[str, Any], Callable[[st
             fields[name] = _field(parameter, getattr(inner, "__globals__", {}))
     arguments = TypedDict("arguments", fields)  # type: ignore[misc]
     adapter = pydantic.TypeAdapter(pydantic.with_config(extra=extra)(arguments))
-    schema = adapter.json_schema(schema_generator=_WithoutTitles)
+    schema = adapter.json_schema(schema_generator=_ForModels)
     schema.pop("title", None)
     return schema, adapter.validator.validate_json
 
