@@ -82,7 +82,7 @@ async def test_ignored_files_are_skipped_unless_their_folder_is_named(
 
 
 @pytest.mark.parametrize(
-    "name", ["*.py", "?*", "a.py", "*.{py,ts}", "{a,b}*", ".*", "é+,-", "[ab]*"]
+    "name", ["*.py", "?*", "a.py", "*.{py,ts}", "{a,b}*", ".*", "é+,-", "é+-x", "a.", "*e", "[ab]*"]
 )
 @pytest.mark.parametrize("depth", ["", "./", "**/", "src/", "src/**/"])
 async def test_a_glob_of_names_finds_what_any_other_would(
@@ -90,7 +90,11 @@ async def test_a_glob_of_names_finds_what_any_other_would(
 ) -> None:
     files.make({".gitignore": "b.*\n!b.ts\ndist/\n"})
     folders = ["", "src/", "src/deep/", "dist/", "a.py.d/", ".d/"]
-    files.make(hits(*(f + n for f in folders for n in ("a.py", "b.py", "b.ts", ".e", "é+,-"))))
+    files.make(
+        hits(
+            *(f + n for f in folders for n in ("a.py", "b.py", "b.ts", ".e", "é+,-", "a.", "é+-x"))
+        )
+    )
     found = await seen(files, depth + name)
     assert found
     monkeypatch.setattr(search, "_BY_NAME", re.compile("(?!)"))

@@ -20,7 +20,10 @@ MAX_RESULTS = 200_000
 
 _LITERAL_FOLDERS = re.compile(r"(?!!)(?:[^*?\[{\\/]*/)*")
 _EVERYTHING = ("**/*", "**/**", "/**", "/**/*")
-_BY_NAME = re.compile(r"(?:(?P<anywhere>/?\*\*/)|/)(?P<name>(?!.*\*\*)[\w.*?{},+-]+)")
+_BY_NAME = re.compile(
+    r"(?:(?P<anywhere>/?\*\*/)|/)(?P<name>(?!.*\*\*)[\w.*?+-]*(?:\w|\{\w+(?:,\w+)*\}))"
+)
+"""A glob that ripgrep can take as a type. No type matches a name that ends in a dot."""
 _DETOUR_DEPTH = 4
 _DETOUR_LETTERS = 6
 _HAS_PROC = os.path.isdir("/proc/self/fd")
