@@ -28,6 +28,7 @@ def test_flags_beat_variables_and_variables_beat_the_file(config, monkeypatch):
         ("max_steps = -1", "max_steps in .* cannot be -1"),
         ("allow = ['root']", "allow in .* cannot be"),
         ("max_steps: 1", "not valid TOML.*line 1"),
+        pytest.param("allow = " + "[" * 5000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_file_names_the_fault(config, text, words):

@@ -5,11 +5,13 @@ import gzip
 import io
 import json
 import socket
+import ssl
 
 import aiohttp
 import anthropic
 import openai
 import pytest
+import trustme
 from aiohttp import web
 
 from tests.budget.agent import CHAT, user
@@ -195,6 +197,16 @@ async def test_an_upstream_that_is_down_or_not_http(proxy):
                     async with request as reply:
                         assert reply.status == 502
                         assert words in (await reply.json())["error"]["message"]
+
+
+async def test_a_refused_certificate_is_explained(proxy):
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
+    async with await asyncio.start_server(lambda *_: None, "127.0.0.1", ssl=tls) as server:
+        agent = await proxy(upstream=f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        async with agent.post(HELLO) as reply:
+            assert reply.status == 502
+            assert "local issuer certificate" in (await reply.json())["error"]["message"]
 
 
 async def test_a_fault_in_measuring_never_breaks_a_request(proxy, backend, state_dir, caplog):

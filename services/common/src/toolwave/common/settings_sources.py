@@ -125,6 +125,8 @@ def _read_file(path: Path, chosen: bool, workspace: Path | None) -> dict[str, An
         raise _error(f"{path} is not UTF-8, as TOML must be; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise _error(f"{path} is not valid TOML: {error}; correct that line") from None
+    except RecursionError:
+        raise _error(f"{path} is nested too deeply to be settings; check the path") from None
 
 
 def _convert(raw: Mapping[str, object], where: str, folder: Path = Path()) -> dict[str, Any]:

@@ -87,6 +87,13 @@ class Upstream:
 
     def explain(self, error: BaseException) -> str:
         """Never quotes the error, which may hold a request's headers or a reply's bytes."""
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            # These are OpenSSL's words about the certificate, before any request.
+            why = getattr(error.certificate_error, "verify_message", "it is not valid")
+            return (
+                f"the certificate of {self.url} was refused: {why}; correct it, "
+                "or name its authority's file in SSL_CERT_FILE"
+            )
         if isinstance(error, aiohttp.ClientSSLError):
             return f"TLS to {self.url} failed; check its certificate, or use http://"
         if isinstance(error, aiohttp.ClientConnectorError | TimeoutError):
