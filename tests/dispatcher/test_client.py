@@ -73,14 +73,51 @@ async def test_only_an_arguments_type_must_exist_at_run_time(connect):
     def quoted(ctx: "Context[Decimal]", place: "Place"):  # noqa: UP037
         return plain(ctx, place)
 
+    type Mine = Context[Decimal]
+    type Anyones[T] = Context[T] | None
+
+    def aliased(ctx: Mine, place: Place):
+        return plain(ctx, place)
+
+    def generic(ctx: Anyones[int], place: Place):
+        return plain(ctx, place)
+
     def priced(price: Decimal): ...
 
-    functions = plain, optional, unimported, quoted
+    functions = plain, optional, unimported, quoted, aliased, generic
     turn = chat(*((each.__name__, {"place": {"city": "Oslo"}}) for each in functions))
     result = await (await connect(*functions)).run_batch(turn=turn, context=1)
-    assert texts(result) == ["1 Oslo"] * 4
+    assert texts(result) == ["1 Oslo"] * 6
     with pytest.raises(ToolwaveError, match=r"'priced' cannot be registered.*Decimal"):
         await connect(priced)
+
+
+async def test_a_model_can_never_supply_a_context(connect):
+    class Mine(Context[str]): ...
+
+    type Json = list[Json] | str
+
+    def derived(ctx: Mine): ...
+    def listed(ctx: list[Context[str]]): ...
+    def twice(ctx: Context[str], again: Context[str]): ...
+    def recursive(value: Json): ...
+
+    await connect(recursive)
+    for function in derived, listed, twice:
+        with pytest.raises(ToolwaveError, match="would supply a Context"):
+            await connect(function)
+
+
+async def test_a_nested_batch_needs_approval_on_a_loop_with_eager_tasks(connect, folder):
+    @tool(read_only=True)
+    async def outer() -> str:
+        return (await d.run_batch(steps=[step(write("a", "1"))])).calls[0].error_code
+
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    d = await connect(outer)
+    result = await d.run_batch(turn=chat(("outer", {})), approve=lambda call: call.read_only)
+    assert texts(result) == ["DENIED"]
+    assert not list(folder.iterdir())
 
 
 async def test_sync_tools_overlap_and_see_the_callers_variables(connect):

@@ -17,6 +17,7 @@ from toolwave.client.open_batch import OpenBatch
 from toolwave.client.stream import Stream, StreamLost
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 
 Outcome = Literal["ok", "failed", "paused"]
 """A paused call awaits an approval or an answer, which comes only after this turn has stopped."""
@@ -122,7 +123,7 @@ class Turn:
         """A batch has no effects of its own, so a later one simply takes over from an earlier."""
         self._drop_batch()
         self._closed, self._submitted = False, submission
-        task = self._home.create_task(self._run(submission), name="toolwave turn")
+        task = spawn(self._run(submission), "turn")
         _running.add(task)
         task.add_done_callback(_running.discard)
 

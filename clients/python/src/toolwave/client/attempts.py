@@ -21,6 +21,7 @@ from toolwave.client.streams import Streams
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
 from toolwave.wire.limits import MAX_PAYLOAD_BYTES
+from toolwave.wire.tasks import spawn
 lazy from toolwave.local.link import fallback_for
 
 log = logging.getLogger("toolwave")
@@ -81,7 +82,7 @@ class Attempts:
                     token.listening(lambda: loop.call_soon_threadsafe(self._cancel))
                 )
             if source is not None:
-                self._reader = loop.create_task(self._forward(source), name="toolwave model stream")
+                self._reader = spawn(self._forward(source), "model stream")
                 stack.push_async_callback(_finish, self._reader)
             return await self._until_answered()
 

@@ -15,6 +15,7 @@ from toolwave.v1 import budget_pb2 as pb
 from toolwave.wire.budget_link import BudgetLink, RemoteBudget
 from toolwave.wire.errors import Reason, ToolwaveError
 from toolwave.wire.standing import trip_line
+from toolwave.wire.tasks import spawn
 from toolwave.wire.tls import Tls
 lazy from toolwave.local.budget import load_budget
 
@@ -105,7 +106,7 @@ class Budget:
 
         def start() -> None:
             if self._usable():
-                task = self._loop.create_task(self._try(self._opened().record_request(record)))
+                task = spawn(self._try(self._opened().record_request(record)), "record")
                 self._records[task] = record.request.session
                 task.add_done_callback(self._records.pop)
 

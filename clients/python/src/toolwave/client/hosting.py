@@ -18,6 +18,7 @@ from toolwave.client.replies import Reply
 from toolwave.client.tools import Hosted
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import LOST_TEXT
+from toolwave.wire.tasks import spawn
 lazy from toolwave.client.stream import Stream
 
 log = logging.getLogger("toolwave")
@@ -89,7 +90,7 @@ class Host:
 
     def _spawn(self, running: Running, work: Coroutine[Any, Any, None]) -> None:
         variables = running.batch.variables.copy()
-        running.task = self._loop.create_task(work, name="toolwave call", context=variables)
+        running.task = spawn(work, "call", variables)
 
     async def _run(self, running: Running, tool: Hosted, arguments_json: str) -> None:
         current.set(running)

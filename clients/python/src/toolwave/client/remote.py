@@ -12,6 +12,7 @@ from toolwave.v1.dispatcher_pb2_grpc import DispatcherStub
 from toolwave.wire.channel import Channel
 from toolwave.wire.errors import Reason, ToolwaveError
 from toolwave.wire.outbox import Outbox
+from toolwave.wire.tasks import spawn
 from toolwave.wire.tls import Tls
 
 _LAST_READS_S = 10
@@ -64,8 +65,8 @@ class RemoteLink:
                 ended(why)
 
         self._tasks += [
-            asyncio.create_task(write(), name="toolwave stream writer"),
-            asyncio.create_task(read(), name="toolwave stream reader"),
+            spawn(write(), "stream writer"),
+            spawn(read(), "stream reader"),
         ]
         return outbox
 

@@ -12,6 +12,7 @@ from toolwave.client.replies import Reply
 from toolwave.client.results import Progress
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -112,7 +113,7 @@ class Stream:
         for batch in self._batches.values():
             _settle(batch, StreamLost(why.reason, why.message))
         self._batches, self.calls = {}, {}
-        self._winding_up = self._loop.create_task(self._wind_up(over), name="toolwave closing")
+        self._winding_up = spawn(self._wind_up(over), "closing")
 
     async def _wind_up(self, calls: list[Running]) -> None:
         try:

@@ -9,6 +9,7 @@ from toolwave.client.stream import Stream
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
 from toolwave.wire.limits import REVISION
+from toolwave.wire.tasks import spawn
 
 _CONNECT_TIMEOUT_S = 10
 
@@ -42,7 +43,7 @@ class Streams:
         if stream := self.ready:
             return stream
         if self._connecting is None or self._connecting.done():
-            self._connecting = asyncio.create_task(self._connect(), name="toolwave connecting")
+            self._connecting = spawn(self._connect(), "connecting")
         connecting = self._connecting
         await asyncio.wait([connecting])
         if connecting.cancelled():

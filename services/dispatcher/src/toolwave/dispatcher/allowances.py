@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from toolwave.v1 import budget_pb2
 from toolwave.wire.budget_link import BudgetLink
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -48,7 +49,7 @@ class Allowances:
             _FRESH_S if allowance.chars is not None or allowance.asked < 3 else _UNLIMITED_FRESH_S
         )
         if now_s - allowance.asked_s > fresh_s and session not in self._asking:
-            task = asyncio.create_task(self._ask(session, allowance), name="toolwave allowance")
+            task = spawn(self._ask(session, allowance), "allowance")
             self._asking[session] = task
             if not (allowance.asked_s or self._down):
                 allowance.first_answer = task

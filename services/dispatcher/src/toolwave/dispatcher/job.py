@@ -15,6 +15,7 @@ from toolwave.dispatcher.runner import as_refusal
 from toolwave.dispatcher.toolbox import Toolbox
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 lazy from toolwave.dispatcher.service import DispatcherService
 
 _CANCEL_POLL_S = 0.1
@@ -58,7 +59,7 @@ class Job:
         if not request.request_id:
             self._open(batch, parent)
         elif not start.private_id or _server_may_write(batch, start.HasField("resume")):
-            service.own(asyncio.create_task(self._once(batch, parent), name="toolwave request id"))
+            service.own(spawn(self._once(batch, parent), "request id"))
         else:
             if batch.feed:
                 batch.journal = Journal(service.registry, self._ticket(), None, self._runner)
@@ -91,9 +92,7 @@ class Job:
             self._runner.abandon(batch)
         else:
             batch.journal.suspended = True
-            self._service.own(
-                asyncio.create_task(self._suspend(batch, batch.journal), name="toolwave suspend")
-            )
+            self._service.own(spawn(self._suspend(batch, batch.journal), "suspend"))
 
     async def _suspend(self, batch: Batch, journal: Journal) -> None:
         # An agent needs the caller, for its tools and approvals.

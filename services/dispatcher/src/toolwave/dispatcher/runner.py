@@ -21,6 +21,7 @@ from toolwave.dispatcher.tool import BatchScope, Outcome, Run, ToolFailure
 from toolwave.scheduler import MAX_CALLS, Scheduler
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -229,9 +230,7 @@ class Runner:
             if batch.scope is None:
                 batch.scope = BatchScope(batch.origin.principal)
             spool = Spool()
-            call.task = task = self._loop.create_task(
-                _guarded(call.run, spool, batch.scope), name=f"toolwave {call.tool}"
-            )
+            call.task = task = spawn(_guarded(call.run, spool, batch.scope), call.tool)
             self._tasks.add(task)
             task.add_done_callback(partial(self._task_ended, batch, call, spool))
         elif call.nested is not None:
@@ -304,7 +303,7 @@ class Runner:
         if closing.close_at_once(batch):
             self._answer(batch)
             return
-        task = self._loop.create_task(closing.close(batch, self._keeper), name="toolwave closing")
+        task = spawn(closing.close(batch, self._keeper), "closing")
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: self._answer(batch))

@@ -15,6 +15,7 @@ from toolwave.dispatcher.service import DispatcherService
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.v1 import dispatcher_pb2_grpc
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 
 _BACKLOG_BYTES = 2**22
 _CHECK_EVERY_S = 1.0
@@ -93,7 +94,7 @@ class _Stream:
         self._quota.take_stream()
         age_s = self._settings.max_stream_age_ms / 1000 * random.uniform(0.8, 1)
         ageing = asyncio.get_running_loop().call_later(age_s, self.connection.go_away)
-        reader = asyncio.create_task(self._read(), name="toolwave stream reader")
+        reader = spawn(self._read(), "stream reader")
         reader.add_done_callback(lambda _: self._wake.set())
         try:
             await self._context.send_initial_metadata((("toolwave-stream", "open"),))

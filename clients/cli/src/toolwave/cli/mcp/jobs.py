@@ -11,6 +11,7 @@ from mcp import types
 
 from toolwave.client import BatchResult, CancelToken, Dispatcher, Progress
 from toolwave.common import jsontext
+from toolwave.wire.tasks import spawn
 
 Report = Callable[[float, float | None, str], Awaitable[None]]
 
@@ -29,7 +30,7 @@ class Job:
         work = dispatcher.run_batch(
             **batch, session="mcp", cancel=self.cancel, on_progress=self._note
         )
-        self.task = asyncio.create_task(work, name="toolwave batch")
+        self.task = spawn(work, "batch")
         self.task.add_done_callback(lambda _: self._news.set())
 
     async def wait(self, patience_s: float, report: Report) -> types.CallToolResult:

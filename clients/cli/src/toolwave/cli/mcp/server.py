@@ -18,6 +18,7 @@ from toolwave.cli.mcp.listing import offered
 from toolwave.client import Dispatcher, ToolwaveError
 from toolwave.common.jsontext import brief
 from toolwave.common.settings import Settings
+from toolwave.wire.tasks import spawn
 
 _INPUTS = {"run_tools": "steps", "run_parallel": "tasks"}
 _MAX_KEPT_JOBS = 64
@@ -109,7 +110,7 @@ async def serve_mcp(dispatcher: Dispatcher, settings: Settings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     async with dispatcher:
-        serving = asyncio.create_task(Door(dispatcher, settings).serve(), name="toolwave mcp")
+        serving = spawn(Door(dispatcher, settings).serve(), "mcp")
         serving.add_done_callback(lambda _: signalled.set())
         await signalled.wait()
     if not serving.done():

@@ -24,6 +24,7 @@ from toolwave.common.upstream import Upstream
 from toolwave.v1 import budget_pb2 as pb
 from toolwave.wire.errors import ToolwaveError
 from toolwave.wire.model_http import REFUSED_AS_MALFORMED
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -69,7 +70,7 @@ class Flight:
         self._ended: asyncio.Future[Reading] = loop.create_future()
         self._start_s = time.monotonic()
         backend.pauses.arrived()
-        self.head = loop.create_task(self._send(), name="toolwave upstream")
+        self.head = spawn(self._send(), "upstream")
 
     @property
     def elapsed_ms(self) -> float:

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Coroutine
 from typing import Any
 
+from toolwave.wire.tasks import spawn
+
 log = logging.getLogger("toolwave")
 
 
@@ -31,7 +33,7 @@ class Pauses:
             work.close()
             return
         self.give_way()
-        self._work = asyncio.create_task(work, name="toolwave compaction ahead")
+        self._work = spawn(work, "compaction ahead")
         self._tasks.add(self._work)
         self._work.add_done_callback(self._ended)
 

@@ -28,6 +28,7 @@ from toolwave.wire.address import Address
 from toolwave.wire.errors import ToolwaveError
 from toolwave.wire.limits import MAX_REQUEST_BYTES
 from toolwave.wire.model_http import credential_digest, is_aside
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -122,7 +123,7 @@ class Proxy:
             compactor = self._service.of(sent.principal)
             backend = Backend(self.route, self.upstream, compactor, self._pauses)
             flight = Flight(backend, dialect, sent, headers)
-            account = asyncio.create_task(flight.account(), name="toolwave account")
+            account = spawn(flight.account(), "account")
             self._accounts.add(account)
             account.add_done_callback(self._accounts.discard)
         try:

@@ -17,6 +17,7 @@ from toolwave.dispatcher.tool import ToolFailure
 from toolwave.v1 import budget_pb2 as pb
 from toolwave.wire.budget_link import BudgetLink
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -104,7 +105,7 @@ class Model:
             yield record.reply, note
         finally:
             record.reply.total_ms = (time.monotonic() - start_s) * 1000
-            task = asyncio.create_task(self._record(record), name="toolwave record")
+            task = spawn(self._record(record), "record")
             self._records.add(task)
             task.add_done_callback(self._records.discard)
 

@@ -19,6 +19,7 @@ from toolwave.common.jsontext import brief
 from toolwave.dispatcher.mcp.config import ServerConfig
 from toolwave.dispatcher.tool import Arguments, ToolFailure
 from toolwave.wire.limits import MAX_REQUEST_BYTES
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -55,7 +56,7 @@ class McpServer:
         """How many calls wait for a connection."""
         self._scope = anyio.CancelScope()
         """Cancelling the task itself would cut short the SDK's stopping of the process."""
-        self._task = asyncio.create_task(self._keep(), name="toolwave mcp server")
+        self._task = spawn(self._keep(), "mcp server")
 
     async def settled(self) -> None:
         """Wait, for a time, for the attempt to connect."""

@@ -10,6 +10,7 @@ from toolwave.dispatcher.once.registry import Registry, Ticket
 from toolwave.dispatcher.tool import Outcome
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import ToolwaveError
+from toolwave.wire.tasks import spawn
 lazy from toolwave.dispatcher.runner import Runner
 
 _PATIENCE_S = 10.0
@@ -37,7 +38,7 @@ class Journal:
         if call.nested or call.effect.read_only or (call.hosted and self._ticket.private):
             return False
         self._waiting.append((batch, call))
-        self._writer = self._writer or asyncio.create_task(self._write(), name="toolwave journal")
+        self._writer = self._writer or spawn(self._write(), "journal")
         return True
 
     async def is_cancelled(self) -> bool:

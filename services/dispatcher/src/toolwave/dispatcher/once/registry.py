@@ -14,6 +14,7 @@ from toolwave.common.store import Record, open_store
 from toolwave.dispatcher.once.record import TOKEN_BYTES, RequestRecord, unpack
 from toolwave.v1 import dispatcher_pb2 as pb
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -123,9 +124,7 @@ class Registry:
     async def _write(self, ticket: Ticket, record: RequestRecord, start: bytes) -> bytes | None:
         if record.server == self.server and time.monotonic() - self._renewed_s > self._lease_s / 2:
             await self._renew()
-            self._renewer = self._renewer or asyncio.create_task(
-                self._keep_lease(), name="toolwave lease"
-            )
+            self._renewer = self._renewer or spawn(self._keep_lease(), "lease")
         stored = Record("ids", ticket.key, record.packed(ticket.token), _KEPT_S[ticket.private])
         return await self._store.claim(stored, start or ticket.token)
 
@@ -137,7 +136,7 @@ class Registry:
     def release(self, ticket: Ticket, record: RequestRecord) -> None:
         """In the background, and until it works, since others wait while this server lives."""
         if len(self._writes) < _MAX_RELEASES or record.server != NOBODY:
-            task = asyncio.create_task(self._release(ticket, record), name="toolwave request id")
+            task = spawn(self._release(ticket, record), "request id")
             self._writes.add(task)
             task.add_done_callback(self._writes.discard)
 

@@ -18,6 +18,7 @@ from toolwave.common.store import Record, Store
 from toolwave.dispatcher.output.clip import Excerpt
 from toolwave.dispatcher.output.spool import Spool
 from toolwave.wire.errors import Reason, ToolwaveError
+from toolwave.wire.tasks import spawn
 
 log = logging.getLogger("toolwave")
 
@@ -39,7 +40,7 @@ class Keeper:
         self, principal: str, outputs: Sequence[str | Spool], ends_chars: int
     ) -> asyncio.Future[list[Excerpt]]:
         """Store the outputs, close those that are spools, and give the ends of each."""
-        return asyncio.create_task(self._keep(principal, outputs, ends_chars), name="toolwave keep")
+        return spawn(self._keep(principal, outputs, ends_chars), "keep")
 
     async def read(self, principal: str, handle: str, offset: int, limit: int) -> tuple[str, int]:
         """Return up to `limit` characters from `offset`, and the length of the whole."""
