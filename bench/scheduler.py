@@ -48,6 +48,13 @@ def ours(after: After | None, calls: list[Traits] | None = None) -> None:
     assert done == len(calls)
 
 
+def handed_over(after: After, waves: list[range]) -> None:
+    """Python's share alone: look at each call's `after`, then make and read each wave's numbers."""
+    _ = [None] * len(after), list(map(len, after))
+    for wave in waves:
+        max(list(wave))
+
+
 def with_graphlib(after: After) -> None:
     sorter = graphlib.TopologicalSorter(dict(enumerate(after)))
     sorter.prepare()
@@ -71,17 +78,21 @@ def with_rustworkx(count: int, edges: list[tuple[int, int]]) -> None:
 
 
 async def measure() -> None:
-    header("100,000 calls", "toolwave", "graphlib", "rustworkx")
+    header("100,000 calls", "toolwave", "graphlib", "rustworkx", "handing over alone")
     for name, make in GRAPHS.items():
         after = make(100_000)
         edges = [(earlier, n) for n, each in enumerate(after) for earlier in each]
+        width = next((n for n, each in enumerate(after) if each), len(after))
+        waves = [range(start, start + width) for start in range(0, len(after), width)]
         rivals: dict[str, Callable[[], object]] = {
             "toolwave": partial(ours, after),
             "graphlib": partial(with_graphlib, after),
             "rustworkx": partial(with_rustworkx, len(after), edges),
+            "handing over": partial(handed_over, after, waves),
         }
-        took, *peers = (await rounds_ms(rivals, 9)).values()
-        row([name, ms(took), *(f"{ms(peer)} ({ratio(peer, took)})" for peer in peers)])
+        took, *peers, least = (await rounds_ms(rivals, 9)).values()
+        cells = [f"{ms(peer)} ({ratio(peer, took)})" for peer in peers]
+        row([name, ms(took), *cells, ms(least)])
 
     counts = (10_000, 100_000, 1_000_000)
     header("time a call", *(f"{count:,} calls" for count in counts))

@@ -280,12 +280,28 @@ async def figure(task: Turns, set_up: SetUp) -> Figure:
     return Figure(statistics.median(whole), statistics.median(until_answer), wrong)
 
 
+def floor(task: Turns) -> Figure:
+    """A first token for each phase, its longest chain, and the answer. Calls cost no writing."""
+    until_answer_s = 0.0
+    for phase in task:
+        ends_s: list[float] = []
+        for step in phase:
+            command = step.arguments.get("command")
+            takes_s = COMMAND_S[command.split()[0]] if command else FILE_S
+            ends_s.append(max((ends_s[earlier] for earlier in step.after), default=0) + takes_s)
+        until_answer_s += FIRST_TOKEN_S + max(ends_s)
+    answer_s = FIRST_TOKEN_S + len(ANSWER) / CHARS_PER_TOKEN / TOKENS_PER_S
+    return Figure(until_answer_s + answer_s, until_answer_s, 0)
+
+
 async def measure() -> None:
     header("set-up", *TASKS)
     table = {}
     for name, set_up in SET_UPS.items():
         table[name] = {title: await figure(task, set_up) for title, task in TASKS.items()}
         row([name, *table[name].values()])
+    floors = {title: floor(task) for title, task in TASKS.items()}
+    row(["floor", *floors.values()])
 
     def mean_s(figures: dict[str, Figure], measure: str = "whole_s") -> float:
         return statistics.geometric_mean(getattr(figures[title], measure) for title in IN_MEANS)
@@ -299,7 +315,8 @@ async def measure() -> None:
         )
         for title in TASKS
     }
-    header(f"{OURS}, against", *TASKS, "geometric mean", "without the final answer", "target")
+    means = "geometric mean", "without the final answer", "at the floor"
+    header(f"{OURS}, against", *TASKS, *means, "target")
     for name, theirs, target in [
         (BASELINE, table[BASELINE], "3x"),
         (f"the fastest peer that is always right: {best}", table[best], "2x"),
@@ -308,6 +325,7 @@ async def measure() -> None:
         ratios = [theirs[title].whole_s / table[OURS][title].whole_s for title in TASKS]
         for measure in ("whole_s", "until_answer_s"):
             ratios.append(mean_s(theirs, measure) / mean_s(table[OURS], measure))
+        ratios.append(mean_s(theirs) / mean_s(floors))
         row([name, *(f"{ratio:.2f}x" for ratio in ratios), target])
 
 
