@@ -27,7 +27,11 @@ class Connection:
         service: DispatcherService,
         on_filled: Callable[[], object],
         principal: str = DEFAULT_PRINCIPAL,
+        *,
+        may_break: bool = True,
     ) -> None:
+        """A caller whose link may break hears of each call's end, to answer with if it does."""
+        self._may_break = may_break
         self.outbox = Outbox(pb.ConnectResponse, on_filled)
         self._service, self._principal = service, principal
         self._runner = service.runner
@@ -89,7 +93,7 @@ class Connection:
         self.outbox.message().interrupts.append(batch.key + call.index)
 
     def report(self, batch: Batch, call: Call) -> None:
-        if not batch.inner:
+        if not batch.inner and (batch.origin.watch or self._may_break):
             text = closing.preview(batch, call) if call.status else ""
             self.outbox.message(len(text) * UTF8_WIDEST).progress.add(
                 batch_key=batch.origin.caller_key,

@@ -51,7 +51,7 @@ class LocalLink:
 
         soon = asyncio.get_running_loop().call_soon
         requests = Outbox(pb.ConnectRequest, lambda: soon(to_server))
-        connection = Connection(self._service, lambda: soon(to_client))
+        connection = Connection(self._service, lambda: soon(to_client), may_break=False)
         self._connections.append(connection)
         return requests
 
