@@ -53,7 +53,8 @@ install_model() {
     python3 -m venv "$scratch"
     "$scratch/bin/pip" install --quiet --disable-pip-version-check --no-compile \
       gguf huggingface_hub numpy safetensors
-    "$scratch/bin/hf" download --quiet "$repository" \
+    # An environment may set this wait to decades, which overflows the HTTP client's poll.
+    HF_HUB_ETAG_TIMEOUT=600 "$scratch/bin/hf" download --quiet "$repository" \
       config.json tokenizer.json model.safetensors --local-dir "$scratch/checkpoint" > /dev/null
     # Moved into place afterwards, so that an interrupted run leaves no half-written model.
     "$scratch/bin/python" scripts/to_gguf.py "$scratch/checkpoint" "$scratch/model.gguf"
