@@ -1,5 +1,7 @@
 """The `toolwave` command."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -15,6 +17,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     logging.basicConfig(format="toolwave: %(message)s")
     logging.getLogger("toolwave").setLevel(logging.INFO)
+    atexit.register(gc.freeze)  # Collecting the modules at exit is a seventh of a short run.
 
     # Typer prepares every flag of every command, which is a good part of the start-up time.
     named = [
