@@ -44,7 +44,7 @@ async def ttft_ms(http: aiohttp.ClientSession, url: str, data: bytes) -> float:
 
 
 async def latency(http: aiohttp.ClientSession, urls: list[str]) -> None:
-    header("request", "direct", "toolwave adds", "LiteLLM adds", "ratio")
+    header("request", "direct", "a bare relay adds", "toolwave adds", "LiteLLM adds", "ratio")
     for name, data, rounds in [("small", body(2, 50), 200), ("200,000 tokens", body(400, 500), 40)]:
         samples: list[list[float]] = [[] for _ in urls]
         for _ in range(rounds // 10):
@@ -53,9 +53,9 @@ async def latency(http: aiohttp.ClientSession, urls: list[str]) -> None:
                     times.append(await ttft_ms(http, url, data))
                     await asyncio.sleep(_PAUSE_S)
                 await asyncio.sleep(0.3)
-        direct, ours, theirs = (statistics.median(times[10:]) for times in samples)
-        ratio = (theirs - direct) / (ours - direct)
-        row([name, ms(direct), ms(ours - direct), ms(theirs - direct), f"{ratio:.0f}x"])
+        direct, *through = (statistics.median(times[10:]) for times in samples)
+        bare, ours, theirs = (each - direct for each in through)
+        row([name, *map(ms, (direct, bare, ours, theirs)), f"{theirs / ours:.0f}x"])
 
 
 async def memory(http: aiohttp.ClientSession, url: str, pid: int) -> None:
@@ -86,6 +86,9 @@ async def measure(folder: Path) -> None:
         backend = stack.enter_context(started(sys.executable, "-m", "bench.instant_backend"))
         assert backend.stdout
         direct = f"http://127.0.0.1:{int(backend.stdout.readline())}"
+        relay = stack.enter_context(started(sys.executable, "-m", "bench.bare_proxy", direct))
+        assert relay.stdout
+        bare = f"http://127.0.0.1:{int(relay.stdout.readline())}"
         limit = ("--hard-ceiling-tokens", 10**6)
         ours = stack.enter_context(Server(folder, "proxy", "--upstream", direct, *limit))
 
@@ -107,7 +110,7 @@ async def measure(folder: Path) -> None:
                 break
             await asyncio.sleep(0.5)
 
-        await latency(http, [direct, f"http://{ours.address}", theirs])
+        await latency(http, [direct, bare, f"http://{ours.address}", theirs])
         await memory(http, f"http://{ours.address}", ours.process.pid)
 
 
