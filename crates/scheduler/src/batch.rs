@@ -135,8 +135,11 @@ impl Batch {
             for &earlier in after.iter().filter(|&&earlier| earlier < index) {
                 self.graph.wait_for_call(index, earlier);
             }
-            let accesses = traits.accesses(&self.config);
-            self.conflicts.add(&mut self.graph, index, accesses);
+            let graph = &mut self.graph;
+            match traits.blanket(&self.config) {
+                Some(access) => self.conflicts.add_blanket(graph, index, access),
+                None => self.conflicts.add(graph, index, traits.declared()),
+            }
             if !read_only {
                 self.graph.hold(index);
                 held.push(index);
@@ -259,6 +262,7 @@ impl Batch {
     }
 
     /// Settles the fate of a waiting call whose predecessors have ended, or whose batch has halted.
+    #[inline]
     fn decide(&mut self, world: &mut World, index: Index) {
         let call = &mut self.calls[index as usize];
         if call.state != State::Waiting {

@@ -38,35 +38,28 @@ impl Traits {
         !self.exclusive && self.writes.is_empty() && !self.reads.is_empty()
     }
 
-    /// The resources by which the call is ordered.
-    pub(crate) fn accesses(
-        &self,
-        config: &BatchConfig,
-    ) -> impl Iterator<Item = Access<'_>> + Clone {
+    /// If the call is ordered as one access to `*`, whatever it declares, then that access.
+    pub(crate) fn blanket(&self, config: &BatchConfig) -> Option<Access<'static>> {
         let inferred = config.order == Order::Inferred;
         let opaque = self.reads.is_empty() && self.writes.is_empty();
         let fail_fast = matches!(config.on_failure, OnFailure::Stop | OnFailure::Cancel);
         let barrier = self.exclusive || inferred && (opaque || fail_fast && !self.read_only());
-        let everything = (barrier || opaque).then_some(Access {
+        (barrier || opaque).then_some(Access {
             resource: "*",
             write: barrier,
             may_change: true,
-        });
-        let (reads, writes): (&[_], &[_]) = if barrier {
-            (&[], &[])
-        } else {
-            (&self.reads, &self.writes)
-        };
-        let declared = |write| {
+        })
+    }
+
+    pub(crate) fn declared(&self) -> impl Iterator<Item = Access<'_>> + Clone {
+        let access = |write| {
             move |resource| Access {
                 resource: String::as_str(resource),
                 write,
                 may_change: write,
             }
         };
-        everything
-            .into_iter()
-            .chain(reads.iter().map(declared(false)))
-            .chain(writes.iter().map(declared(true)))
+        let reads = self.reads.iter().map(access(false));
+        reads.chain(self.writes.iter().map(access(true)))
     }
 }

@@ -24,6 +24,7 @@ impl Users {
         }
     }
 
+    #[inline(always)]
     fn include(&mut self, graph: &mut Graph, call: Index, access: Access) {
         let join = match access.write {
             true => &mut self.writers,
@@ -89,6 +90,14 @@ impl Conflicts {
                 place.below.include(graph, call, access);
             }
         });
+    }
+
+    /// As `add`, for one access to `*`.
+    pub fn add_blanket(&mut self, graph: &mut Graph, call: Index, access: Access) {
+        let root = &mut self.places[0];
+        root.here.precede(graph, call, access);
+        root.below.precede(graph, call, access);
+        root.here.include(graph, call, access);
     }
 
     fn child(&mut self, parent: u32, segment: &str) -> u32 {

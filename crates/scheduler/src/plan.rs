@@ -66,10 +66,12 @@ pub fn plan(config: &BatchConfig, calls: &[(&Traits, &[Index])]) -> Vec<Planned>
 }
 
 fn contested(config: &BatchConfig, call: &Traits, earlier: &Traits) -> Option<String> {
-    call.accesses(config).find_map(|mine| {
-        let mut rivals = earlier
-            .accesses(config)
-            .filter(|theirs| mine.write || theirs.write);
+    let [mine, theirs] = [call, earlier].map(|traits| match traits.blanket(config) {
+        Some(access) => vec![access],
+        None => traits.declared().collect(),
+    });
+    mine.iter().find_map(|mine| {
+        let mut rivals = theirs.iter().filter(|theirs| mine.write || theirs.write);
         rivals.find_map(|theirs| overlap(mine.resource, theirs.resource).map(str::to_owned))
     })
 }
