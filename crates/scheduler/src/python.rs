@@ -195,7 +195,7 @@ mod _native {
                 if let Some(after) = after {
                     earlier.clear();
                     for index in after.get_item(nth)?.cast::<PyList>()? {
-                        earlier.push(index.extract::<i64>()?.try_into().unwrap_or(Index::MAX));
+                        earlier.push(index.extract()?);
                     }
                 }
                 batch.add(world, &traits.cast::<Traits>()?.get().0, &earlier);
