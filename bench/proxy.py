@@ -80,15 +80,19 @@ def started(*command: str | Path, **env: str) -> Iterator[subprocess.Popen[bytes
             process.kill()
 
 
+@contextlib.contextmanager
+def listening(module: str, *arguments: str) -> Iterator[str]:
+    """The address of a server in bench/, which prints its port."""
+    with started(sys.executable, "-m", f"bench.{module}", *arguments) as process:
+        assert process.stdout
+        yield f"127.0.0.1:{int(process.stdout.readline())}"
+
+
 async def measure(folder: Path) -> None:
     async with contextlib.AsyncExitStack() as stack:
         http = await stack.enter_async_context(aiohttp.ClientSession())
-        backend = stack.enter_context(started(sys.executable, "-m", "bench.instant_backend"))
-        assert backend.stdout
-        direct = f"http://127.0.0.1:{int(backend.stdout.readline())}"
-        relay = stack.enter_context(started(sys.executable, "-m", "bench.bare_proxy", direct))
-        assert relay.stdout
-        bare = f"http://127.0.0.1:{int(relay.stdout.readline())}"
+        direct = "http://" + stack.enter_context(listening("instant_backend"))
+        bare = "http://" + stack.enter_context(listening("bare_proxy", direct))
         limit = ("--hard-ceiling-tokens", 10**6)
         ours = stack.enter_context(Server(folder, "proxy", "--upstream", direct, *limit))
 

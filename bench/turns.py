@@ -6,7 +6,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,7 +18,7 @@ import grpc
 from pydantic import BaseModel, Field
 
 from bench.peers import PEERS, Case, Turn
-from bench.proxy import started
+from bench.proxy import listening
 from bench.timing import Own, header, ms, ratio, rounds_ms, row
 from tests.components import installed
 from tests.dispatcher.turns import chat
@@ -172,9 +171,5 @@ async def measure(folder: Path, bare: str) -> None:
 
 
 def main() -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        started(sys.executable, "-m", "bench.bare_grpc") as bare,
-    ):
-        assert bare.stdout
-        asyncio.run(measure(Path(folder), f"127.0.0.1:{int(bare.stdout.readline())}"))
+    with tempfile.TemporaryDirectory() as folder, listening("bare_grpc") as bare:
+        asyncio.run(measure(Path(folder), bare))
